@@ -1,0 +1,20 @@
+"""QwenBridge: a ComfyUI node pack, and a Python API that needs no ComfyUI."""
+
+from typing import TYPE_CHECKING
+
+from .errors import QwenBridgeError
+from .families import FAMILIES, Family
+
+if TYPE_CHECKING:
+    from comfy_api.latest import ComfyExtension
+
+__all__ = ["FAMILIES", "Family", "QwenBridgeError"]
+
+WEB_DIRECTORY = "web"
+
+
+def comfy_entrypoint() -> "ComfyExtension":
+    """Called by ComfyUI to register the nodes."""
+    from .nodes import QwenBridgeExtension
+
+    return QwenBridgeExtension()

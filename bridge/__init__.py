@@ -1,0 +1,1 @@
+"""Models as ComfyUI's MODEL, CLIP and VAE, on either engine."""

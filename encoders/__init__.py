@@ -1,0 +1,1 @@
+"""Prompts to ids, images to patches, ids to text."""

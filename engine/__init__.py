@@ -1,0 +1,1 @@
+"""The MLX models. Only this folder imports MLX, and it never imports ComfyUI."""

@@ -1,0 +1,144 @@
+"""What sets each model family apart, as one table, and the limits that hold for all of them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import QwenBridgeError
+
+MAX_PROMPT_TOKENS = 8192
+MAX_REFERENCES = 16
+MAX_REFERENCE_PIXELS = 100_000_000
+MAX_REFERENCE_ASPECT = 200
+MAX_PICTURE_SIDE = 4096
+MAX_LAYOUT_BOXES = 64
+
+PAD_ID = 151643  # <|endoftext|>
+TURN_START_ID = 151644  # <|im_start|>
+TURN_END_ID = 151645  # <|im_end|>
+VISION_START_ID = 151652
+VISION_END_ID = 151653
+IMAGE_PAD_ID = 151655
+TIMESTEP_ID = 151673  # HiDream-O1's <|tms_token|>
+
+_USER_TURN = "<|im_start|>user\n"
+_ASSISTANT_TURN = "<|im_end|>\n<|im_start|>assistant\n"
+_VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+@dataclass(frozen=True)
+class Template:
+    """The chat text around a prompt: `opening`, a marker for each image, the prompt, `closing`."""
+
+    opening: str
+    closing: str
+    empty_prompt: str = ""  # what stands in for no text at all
+    image_marker: str | None = None  # `{number}` counts from 1; None where images never enter the text
+    image_separator: str = ""
+
+
+@dataclass(frozen=True)
+class EncoderUse:
+    """How a family turns a Qwen decoder's hidden states into conditioning. The final norm is never applied."""
+
+    # Layers whose outputs are joined per token: counted from 1, or from the end as in a list.
+    layers: tuple[int, ...]
+    vision: bool = False
+    padded_length: int = 0  # pad rows up to this length are encoded and kept, while their keys are masked
+    drops_system_turn: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    title: str
+    template: Template
+    token_key: str  # under which core's tokenizer for this family returns its rows
+    trained_length: int | None  # in tokens, template included; None where the authors set no length
+    padding_side: Literal["left", "right"]
+    encoder: EncoderUse | None  # None where the denoiser reads ids itself
+    reference_rule: Literal["patch_budget", "megapixel_cap", "common_area"] | None
+    latent_channels: int
+    latent_scale: int  # pixels per latent cell
+    token_side: int  # pixels per image token
+    trained_sizes: tuple[tuple[int, int], ...]  # width, height; the first is the usual one
+
+
+def _both_ways(*sizes: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+    return tuple(size for width, height in sizes for size in ((width, height), (height, width)))
+
+
+HIDREAM_O1 = Family(
+    name="hidream_o1",
+    title="HiDream-O1",
+    template=Template(
+        _USER_TURN, _ASSISTANT_TURN + "<|boi_token|><|tms_token|>", empty_prompt=" ", image_marker=_VISION_BLOCK
+    ),
+    token_key="hidream_o1",
+    trained_length=None,
+    padding_side="left",
+    encoder=None,
+    reference_rule="patch_budget",
+    latent_channels=3,
+    latent_scale=1,
+    token_side=32,
+    trained_sizes=((2048, 2048), *_both_ways((2304, 1728), (2560, 1440), (2496, 1664), (3104, 1312), (2304, 1792))),
+)
+Z_IMAGE = Family(
+    name="z_image",
+    title="Z-Image",
+    template=Template(_USER_TURN, _ASSISTANT_TURN),
+    token_key="qwen3_4b",
+    trained_length=512,
+    padding_side="right",
+    encoder=EncoderUse(layers=(-2,)),
+    reference_rule=None,
+    latent_channels=16,
+    latent_scale=8,
+    token_side=16,
+    trained_sizes=((1024, 1024),),
+)
+FLUX2_KLEIN = Family(
+    name="flux2_klein",
+    title="FLUX.2 klein",
+    template=Template(_USER_TURN, _ASSISTANT_TURN + "<think>\n\n</think>\n\n"),
+    token_key="qwen3_4b",
+    trained_length=512,
+    padding_side="right",
+    encoder=EncoderUse(layers=(9, 18, 27), padded_length=512),
+    reference_rule="megapixel_cap",
+    latent_channels=128,
+    latent_scale=16,
+    token_side=16,
+    trained_sizes=((1024, 1024),),
+)
+QWEN_IMAGE_21 = Family(
+    name="qwen_image_21",
+    title="Qwen-Image 2.1",
+    template=Template(
+        "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n" + _USER_TURN,
+        _ASSISTANT_TURN,
+        empty_prompt=" ",
+        image_marker="<image{number}>" + _VISION_BLOCK,
+        image_separator=" ",
+    ),
+    token_key="qwen3vl_8b",
+    trained_length=None,
+    padding_side="left",
+    encoder=EncoderUse(layers=(-1,), vision=True, drops_system_turn=True),
+    reference_rule="common_area",
+    latent_channels=64,
+    latent_scale=16,
+    token_side=16,
+    trained_sizes=((1024, 1024), (2048, 2048)),
+)
+
+FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21)}
+
+
+def get_family(family: str | Family) -> Family:
+    """The table's row for a family name."""
+    if isinstance(family, Family):
+        return family
+    if family not in FAMILIES:
+        raise QwenBridgeError(f"There is no model family {family!r}. Choose one of: {', '.join(FAMILIES)}.")
+    return FAMILIES[family]

@@ -1,0 +1,16 @@
+"""The nodes, one to a file: a schema, then a call."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .. import notices
+from .base import show_on_running_node
+
+NODES: list[type[io.ComfyNode]] = []
+
+
+class QwenBridgeExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        notices.listeners.append(show_on_running_node)
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return NODES

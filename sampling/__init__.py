@@ -1,0 +1,1 @@
+"""Sigmas, samplers and defaults for each model variant."""

@@ -1,0 +1,75 @@
+"""Nodes that let tests put tensors into a running server and take them out. They stand in for nothing."""
+
+from pathlib import Path
+
+import folder_paths
+import numpy as np
+import torch
+
+
+def _read(name):
+    return torch.from_numpy(np.load(Path(folder_paths.get_input_directory()) / name))
+
+
+class ProbeLoad:
+    """A .npy file from the input folder as a LATENT, IMAGE, MASK, SIGMAS or NOISE."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ("LATENT", "IMAGE", "MASK", "SIGMAS", "NOISE")
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": ("STRING", {})}}
+
+    def run(self, name):
+        tensor = _read(name)
+        return {"samples": tensor}, tensor, tensor, tensor, FixedNoise(tensor)
+
+
+class FixedNoise:
+    seed = 0
+
+    def __init__(self, noise):
+        self.noise = noise
+
+    def generate_noise(self, latent):
+        return self.noise
+
+
+class ProbeSave:
+    """Writes a LATENT, a tensor or the tensor of a CONDITIONING to a .npy file in the output folder."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*", {}), "name": ("STRING", {})}}
+
+    def run(self, value, name):
+        tensor = value["samples"] if isinstance(value, dict) else value[0][0] if isinstance(value, list) else value
+        folder = Path(folder_paths.get_output_directory())
+        folder.mkdir(exist_ok=True)
+        np.save(folder / name, tensor.float().numpy())
+        return ()
+
+
+class ProbeMemory:
+    """Shows MLX's active and cached bytes, after `value` has been computed."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": ("STRING", {})}, "optional": {"value": ("*", {})}}
+
+    def run(self, name, value=None):
+        import mlx.core as mx
+
+        return {"ui": {"bytes": [mx.get_active_memory(), mx.get_cache_memory()]}}
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeLoad, ProbeSave, ProbeMemory)}
