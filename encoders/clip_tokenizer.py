@@ -1,0 +1,204 @@
+"""ComfyUI's tokenizer classes for every family, and the rows of (token, weight) pairs that they give."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from comfy import sd1_clip
+
+from ..errors import QwenBridgeError
+from ..families import FLUX2_KLEIN, HIDREAM_O1, IMAGE_PAD_ID, PAD_ID, QWEN_IMAGE_21, Z_IMAGE, Family, Template
+from .prompt import PromptTokenizer
+from .vocabulary import qwen_vocabulary
+
+if TYPE_CHECKING:
+    from comfy.sd import CLIP
+    from tokenizers import Tokenizer
+
+Tokens = dict[str, Any]  # what `clip.tokenize` returns: {key: [row]}, and "keep_vision" where the encoder sees images
+Row = list[tuple[Any, ...]]
+
+VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
+_NO_THINKING = "<think>\n\n</think>\n\n"
+_CHAT_TURN = Template("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n", image_marker=VISION_BLOCK)
+
+# By name, because not every ComfyUI has them all.
+_STOCK_TOKENIZERS = {
+    "HiDreamO1Tokenizer": HIDREAM_O1,
+    "ZImageTokenizer": Z_IMAGE,
+    "KleinTokenizer": FLUX2_KLEIN,
+    "KleinTokenizer8B": FLUX2_KLEIN,
+    "QwenImage21Tokenizer": QWEN_IMAGE_21,
+}
+
+
+def encoder_sees_images(family: Family) -> bool:
+    return family.encoder is not None and family.encoder.vision
+
+
+def padded_length(family: Family) -> int:
+    return family.encoder.padded_length if family.encoder else 0
+
+
+class RowTokenizer(sd1_clip.SDTokenizer):
+    """Makes a family's one row. It takes the keywords of core's tokenizers, and parses no weights or embeddings."""
+
+    def __init__(self, family: Family, key: str, embedding_directory: Any, tokenizer_data: dict[str, Any]) -> None:
+        # Core's constructor is not run: it would load the vocabulary and invert it, for every CLIP.
+        self.family = family
+        self.embedding_key = key
+        self.embedding_directory = embedding_directory
+        self.min_length = tokenizer_data.get(f"{key}_min_length", padded_length(family))
+        self.min_padding = 0
+        self.pad_token = PAD_ID
+        self.start_token = self.end_token = None
+        self.disable_weights = True
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return qwen_vocabulary().tokenizer
+
+    @cached_property
+    def inv_vocab(self) -> dict[int, str]:
+        return {token_id: token for token, token_id in self.tokenizer.get_vocab().items()}
+
+    def tokenize_with_weights(
+        self,
+        text: str,
+        return_word_ids: bool = False,
+        tokenizer_options: dict[str, Any] | None = None,
+        *,
+        images: Sequence[torch.Tensor] = (),
+        image: torch.Tensor | None = None,
+        prevent_empty_text: bool = False,
+        skip_template: bool = False,
+        llama_template: str | None = None,
+        system_prompt: str = "",
+        thinking: bool | None = None,
+        min_length: int | None = None,
+        **others: Any,
+    ) -> list[Row]:
+        pictures = [picture for batch in (*images, image) if batch is not None for picture in _singly(batch)]
+        self._refuse_unreadable(pictures, others)
+        if prevent_empty_text:
+            text = text or " "
+        # Only Generate Text passes both. It talks to the language model, which knows nothing of the picture model.
+        chat = thinking is not None and min_length is not None
+        family = replace(
+            self.family,
+            template=self._template(chat, llama_template, thinking),
+            trained_length=None if chat else self.family.trained_length,
+        )
+        raw = bool(text) and (skip_template or llama_template == "{}")  # an empty text needs the template around it
+        prompt = PromptTokenizer(family).encode(
+            text, image_tokens=[1] * len(pictures), raw=raw, system_prompt=system_prompt
+        )
+
+        options = tokenizer_options or {}
+        if min_length is None:
+            min_length = options.get(f"{self.embedding_key}_min_length", self.min_length)
+        min_padding = options.get(f"{self.embedding_key}_min_padding", self.min_padding)
+        row = make_row(prompt.ids, pictures, max(min_length, len(prompt.ids) + min_padding))
+        if return_word_ids:  # as in core without weights: the text is word 1, padding word 0
+            row = [(*pair, int(index < len(prompt.ids))) for index, pair in enumerate(row)]
+        return [row]
+
+    def _template(self, chat: bool, llama_template: str | None, thinking: bool | None) -> Template:
+        template = _CHAT_TURN if chat else self.family.template
+        if llama_template not in (None, "{}"):
+            opening, *closings = llama_template.split("{}")
+            if len(closings) != 1:
+                raise QwenBridgeError(f"llama_template has {len(closings)} places for the prompt. Write {{}} once.")
+            # The caller's template brings its own image markers.
+            marker = None if template.image_marker is None else ""
+            template = Template(opening, closings[0], template.empty_prompt, marker)
+        if thinking is None:
+            return template
+        return replace(
+            template, closing=template.closing.removesuffix(_NO_THINKING) + ("" if thinking else _NO_THINKING)
+        )
+
+    def _refuse_unreadable(self, pictures: list[torch.Tensor], others: dict[str, Any]) -> None:
+        if pictures and not encoder_sees_images(self.family):
+            remedy = (
+                "Give references to QwenBridge Images instead." if self.family.reference_rule else "Disconnect them."
+            )
+            raise QwenBridgeError(f"The {self.family.title} CLIP reads no images. {remedy}")
+        for medium in ("video", "audio"):
+            if others.get(medium) is not None:
+                raise QwenBridgeError(f"The {self.family.title} CLIP reads no {medium}. Disconnect it.")
+
+
+class FamilyTokenizer(sd1_clip.SD1Tokenizer):
+    """What a CLIP holds. `tokenizer_class` makes the subclass for a family."""
+
+    family: ClassVar[Family]
+    key: ClassVar[str]
+
+    def __init__(self, embedding_directory: Any = None, tokenizer_data: dict[str, Any] | None = None) -> None:
+        rows = partial(RowTokenizer, self.family, self.key)
+        super().__init__(embedding_directory, tokenizer_data or {}, name=self.key, tokenizer=rows)
+
+    def tokenize_with_weights(
+        self, text: str, return_word_ids: bool = False, *, keep_vision: bool = False, **options: Any
+    ) -> Tokens:
+        tokens = super().tokenize_with_weights(text, return_word_ids, **options)
+        return {**tokens, "keep_vision": keep_vision} if encoder_sees_images(self.family) else tokens
+
+
+@cache
+def tokenizer_class(family: Family, key: str | None = None) -> type[FamilyTokenizer]:
+    """The tokenizer for a `ClipTarget`. Its rows come under `key`, by default the one that core uses for the family."""
+    return type("FamilyTokenizer", (FamilyTokenizer,), {"family": family, "key": key or family.token_key})
+
+
+def family_of(clip: "CLIP | None") -> Family:
+    """The family of one of the pack's CLIPs, or of a stock one."""
+    tokenizer = getattr(clip, "tokenizer", None)
+    if isinstance(tokenizer, FamilyTokenizer):
+        return tokenizer.family
+    name = type(tokenizer).__name__
+    if name not in _STOCK_TOKENIZERS:
+        found = "The loader gave no CLIP" if clip is None else f"This CLIP ({name}) is for another model"
+        raise QwenBridgeError(
+            f"{found}. Connect the CLIP of a QwenBridge loader or of QwenBridge Tokenizer, or one from Load CLIP "
+            "with type lumina2 (Z-Image), flux2 (FLUX.2 klein) or qwen_image (Qwen-Image 2.1)."
+        )
+    return _STOCK_TOKENIZERS[name]
+
+
+def make_row(ids: Sequence[int], images: Sequence[torch.Tensor], min_length: int) -> Row:
+    """Core's pairs for `ids`, each image in place of its one <|image_pad|>, padded on the right to `min_length`."""
+    entries = ({"type": "image", "data": image, "original_type": "image"} for image in images)
+    row: Row = [(next(entries, token) if token == IMAGE_PAD_ID else token, 1.0) for token in ids]
+    return row + [(PAD_ID, 1.0)] * (min_length - len(row))
+
+
+def row_ids(tokens: Tokens) -> list[int]:
+    """The ids of the one row, without its padding. An image counts as one <|image_pad|>."""
+    ids = [IMAGE_PAD_ID if isinstance(token, dict) else int(token) for token in _row_tokens(tokens)]
+    while len(ids) > 1 and ids[-1] == PAD_ID:
+        ids.pop()
+    return ids
+
+
+def row_images(tokens: Tokens) -> list[torch.Tensor]:
+    """The images of the one row, each [1, H, W, C] in 0..1."""
+    return [token["data"] for token in _row_tokens(tokens) if isinstance(token, dict)]
+
+
+def _row_tokens(tokens: Tokens) -> list[Any]:
+    rows = [row for value in tokens.values() if isinstance(value, list) for row in value]
+    if len(rows) != 1 or any(weight != 1.0 or torch.is_tensor(token) for token, weight, *_ in rows[0]):
+        raise QwenBridgeError(
+            "These tokens hold several rows, weights or embeddings, and this model reads one row of plain text. "
+            "Encode the prompt with QwenBridge Encode or CLIP Text Encode."
+        )
+    return [token for token, *_ in rows[0]]
+
+
+def _singly(batch: torch.Tensor) -> Sequence[torch.Tensor]:
+    """The images of a batch. A single one stays the same object, by which an encoder knows that it has seen it."""
+    return [batch] if len(batch) == 1 else batch.split(1)
