@@ -61,6 +61,9 @@ class Family:
     latent_scale: int  # pixels per latent cell
     token_side: int  # pixels per image token
     trained_sizes: tuple[tuple[int, int], ...]  # width, height; the first is the usual one
+    reserve_bytes: int  # what quantize=auto leaves free beside the weights, for a picture of the usual size
+    official_encoders: tuple[tuple[int, str], ...] = ()  # hidden width, file name
+    official_vae: str | None = None  # None for a model that works on pixels
 
 
 def _both_ways(*sizes: tuple[int, int]) -> tuple[tuple[int, int], ...]:
@@ -82,6 +85,7 @@ HIDREAM_O1 = Family(
     latent_scale=1,
     token_side=32,
     trained_sizes=((2048, 2048), *_both_ways((2304, 1728), (2560, 1440), (2496, 1664), (3104, 1312), (2304, 1792))),
+    reserve_bytes=2_500_000_000,
 )
 Z_IMAGE = Family(
     name="z_image",
@@ -96,6 +100,9 @@ Z_IMAGE = Family(
     latent_scale=8,
     token_side=16,
     trained_sizes=((1024, 1024),),
+    reserve_bytes=3_000_000_000,
+    official_encoders=((2560, "qwen_3_4b.safetensors"),),
+    official_vae="ae.safetensors",
 )
 FLUX2_KLEIN = Family(
     name="flux2_klein",
@@ -110,6 +117,9 @@ FLUX2_KLEIN = Family(
     latent_scale=16,
     token_side=16,
     trained_sizes=((1024, 1024),),
+    reserve_bytes=3_000_000_000,
+    official_encoders=((2560, "qwen_3_4b.safetensors"), (4096, "qwen_3_8b_fp8mixed.safetensors")),
+    official_vae="flux2-vae.safetensors",
 )
 QWEN_IMAGE_21 = Family(
     name="qwen_image_21",
@@ -130,6 +140,9 @@ QWEN_IMAGE_21 = Family(
     latent_scale=16,
     token_side=16,
     trained_sizes=((1024, 1024), (2048, 2048)),
+    reserve_bytes=3_500_000_000,
+    official_encoders=((4096, "qwen3vl_8b_int8_convrot.safetensors"),),
+    official_vae="qwen_image_2.1_vae_bf16.safetensors",
 )
 
 FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21)}

@@ -1,0 +1,108 @@
+"""What every architecture says about itself: how to recognise it, its dimensions, and the tensors that follow."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal
+
+from ..families import Family
+from .header import Shape
+
+Shapes = Mapping[str, Shape]
+Role = Literal["diffusion model", "text encoder", "VAE"]
+
+HEAD_WIDTH = 128  # in every released decoder and denoiser; their shapes leave it implicit
+TIME_FEATURES = 256
+
+# The large matrices inside a stack of blocks. Embedders, modulation, output layers and the vision tower are not.
+_BLOCK_MATRIX = re.compile(r"(?!.*(?:visual|adaLN)).*(?:layers|blocks|refiner)\.\d+\..*\.weight")
+
+
+class Architecture(ABC):
+    """Subclasses are frozen dataclasses of dimensions, with the released model's as defaults."""
+
+    role: ClassVar[Role]
+    signature: ClassVar[tuple[str, ...]]  # tensors that only this architecture has together
+    # Modules as other tools name them. `*` stands for any text; several names are a weight's parts, top to bottom.
+    other_names: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    harmless: ClassVar[tuple[str, ...]] = ()  # starts of tensor names that files may hold and nobody reads
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """What a message calls it: "FILE is {title}"."""
+
+    @classmethod
+    @abstractmethod
+    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "Architecture":
+        """Dimensions from a file's tensors and, where they cannot tell, from a Qwen3-VL config.json (or `{}`)."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """Every tensor that the model needs, by its name in ComfyUI's single files."""
+
+    def is_resident(self, name: str) -> bool:
+        """Whether a tensor stays in memory while the model is loaded."""
+        return True
+
+
+class Denoiser(Architecture):
+    role = "diffusion model"
+    family: ClassVar[Family]
+    # Modules whose other name holds the two halves of the weight the other way round.
+    swapped_names: ClassVar[Mapping[str, str]] = {}
+
+    width: int
+    mlp_width: int
+    text_width: int  # of the conditioning that it takes; 1 for ids
+
+    @property
+    def title(self) -> str:
+        return f"a {self.family.title} model"
+
+    def cached_values(self, text_tokens: int, reference_tokens: int) -> int:
+        """How many numbers are kept from step to step for one conditioning."""
+        return text_tokens * self.width
+
+
+def is_block_matrix(name: str, shape: Shape) -> bool:
+    return len(shape) == 2 and _BLOCK_MATRIX.fullmatch(name) is not None
+
+
+def count_blocks(shapes: Shapes, stack: str) -> int:
+    """One more than the highest N of `stack.N`, so that a gap shows up as missing tensors."""
+    numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,3}})\.", name) for name in shapes)
+    return max((int(number[1]) + 1 for number in numbers if number), default=0)
+
+
+def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> dict[str, Shape]:
+    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+
+
+def norms(width: int, *names: str, bias: bool = False) -> dict[str, Shape]:
+    return {f"{name}.{ending}": (width,) for name in names for ending in ("weight", "bias")[: 1 + bias]}
+
+
+def under(prefix: str, shapes: Shapes) -> dict[str, Shape]:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def stack(name: str, count: int, block: Shapes) -> dict[str, Shape]:
+    return {f"{name}.{index}.{key}": shape for index in range(count) for key, shape in block.items()}
+
+
+def translate(name: str, pattern: str, replacement: str) -> str | None:
+    """`replacement` with its `*` filled as in `name`, if `name` fits `pattern`."""
+    start, wildcard, end = pattern.partition("*")
+    if not wildcard:
+        return replacement if name == pattern else None
+    if len(name) <= len(start) + len(end) or not (name.startswith(start) and name.endswith(end)):
+        return None
+    return replacement.replace("*", name[len(start) : len(name) - len(end)])
+
+
+def other_names_of(architecture: Architecture, module: str) -> Iterator[list[str]]:
+    """Each other spelling of a module, as the names of its parts."""
+    for pattern, others in architecture.other_names.items():
+        if parts := [name for other in others if (name := translate(module, pattern, other))]:
+            yield parts

@@ -1,0 +1,67 @@
+"""How much memory a checkpoint takes on MLX with each setting, counted from its header."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .architecture import Denoiser, is_block_matrix
+from .formats import Stored
+from .identify import Checkpoint
+
+QUANTIZE_BITS = {"none": None, "8bit": 8, "6bit": 6, "4bit": 4}  # widest first
+GROUP = 64  # weights that share a scale and a bias after `quantize`
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a checkpoint's numbers are held."""
+
+    precision: str = "bfloat16"
+    quantize: str = "none"
+
+    @property
+    def weight_size(self) -> int:
+        return 4 if self.precision == "float32" else 2
+
+    @property
+    def activation_size(self) -> int:
+        return 2 if self.precision == "bfloat16" else 4  # float16 is for the products only
+
+    def narrowed_bits(self, name: str, stored: Stored) -> int | None:
+        """The bits that `quantize` converts a tensor to, or None where it stays as it is stored."""
+        bits = QUANTIZE_BITS[self.quantize]
+        eligible = is_block_matrix(name, stored.shape) and stored.shape[1] % GROUP == 0
+        return bits if bits is not None and eligible and bits < stored.format.bits else None
+
+
+def weight_bytes(
+    checkpoint: Checkpoint[Any], plan: Plan, names: Iterable[str] | None = None, dense: Collection[str] = ()
+) -> int:
+    """Bytes of the tensors `names` (by default those that stay resident), with those in `dense` unquantised."""
+    if names is None:
+        names = filter(checkpoint.architecture.is_resident, checkpoint.tensors)
+    return sum(_bytes(name, part, plan, name in dense) for name in names for part in checkpoint.tensors[name])
+
+
+def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
+    count = math.prod(stored.shape)
+    bits = plan.narrowed_bits(name, stored)
+    if dense or len(stored.shape) != 2 or (bits is None and stored.format.is_dense):
+        return count * plan.weight_size
+    if bits is not None:
+        return count * bits // 8 + 2 * plan.weight_size * count // GROUP
+    return int(count * stored.format.resident_bits / 8)
+
+
+def working_bytes(architecture: Denoiser, plan: Plan, tokens: int, cached_values: int = 0) -> int:
+    """An upper estimate of what a step over `tokens` needs beside the weights, given fused attention.
+
+    Blocks are evaluated one at a time, so it is one block's intermediate results, as if none were freed early.
+    """
+    per_token = 16 * architecture.width + 5 * architecture.mlp_width
+    return (tokens * per_token + cached_values) * plan.activation_size
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

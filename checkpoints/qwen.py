@@ -1,0 +1,161 @@
+"""The Qwen3 decoder and the Qwen3-VL vision tower, and the text encoder files made of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from .architecture import HEAD_WIDTH, Architecture, Shapes, count_blocks, linear, norms, stack, under
+from .header import Shape
+
+QWEN3_THETA = 1e6
+QWEN3_VL_THETA = 5e6
+
+
+@dataclass(frozen=True)
+class Decoder:
+    width: int = 4096
+    mlp_width: int = 12288
+    depth: int = 36
+    heads: int = 32
+    key_heads: int = 8
+    head_width: int = HEAD_WIDTH
+    vocabulary: int = 151936
+    theta: float = QWEN3_VL_THETA
+    rope_sections: tuple[int, ...] = (24, 20, 20)  # frequencies given to the time, row and column axes
+    eps: float = 1e-6
+
+    @classmethod
+    def from_shapes(cls, shapes: Shapes, prefix: str, config: Mapping[str, Any], theta: float) -> "Decoder":
+        text = config.get("text_config", {})
+        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+        layer = f"{prefix}.layers.0"
+        (head_width,) = shapes[f"{layer}.self_attn.q_norm.weight"]
+        mlp_width, width = shapes[f"{layer}.mlp.gate_proj.weight"]
+        return cls(
+            width=width,
+            mlp_width=mlp_width,
+            depth=count_blocks(shapes, f"{prefix}.layers"),
+            heads=shapes[f"{layer}.self_attn.q_proj.weight"][0] // head_width,
+            key_heads=shapes[f"{layer}.self_attn.k_proj.weight"][0] // head_width,
+            head_width=head_width,
+            vocabulary=shapes[f"{prefix}.embed_tokens.weight"][0],
+            theta=float(rope.get("rope_theta", text.get("rope_theta", theta))),
+            rope_sections=tuple(rope.get("mrope_section", cls.rope_sections)),
+            eps=float(text.get("rms_norm_eps", cls.eps)),
+        )
+
+    def shapes(self, final_norm: bool = True) -> dict[str, Shape]:
+        queries, keys = self.heads * self.head_width, self.key_heads * self.head_width
+        layer = (
+            linear("self_attn.q_proj", queries, self.width)
+            | linear("self_attn.k_proj", keys, self.width)
+            | linear("self_attn.v_proj", keys, self.width)
+            | linear("self_attn.o_proj", self.width, queries)
+            | norms(self.head_width, "self_attn.q_norm", "self_attn.k_norm")
+            | linear("mlp.gate_proj", self.mlp_width, self.width)
+            | linear("mlp.up_proj", self.mlp_width, self.width)
+            | linear("mlp.down_proj", self.width, self.mlp_width)
+            | norms(self.width, "input_layernorm", "post_attention_layernorm")
+        )
+        ends = linear("embed_tokens", self.vocabulary, self.width) | (norms(self.width, "norm") if final_norm else {})
+        return ends | stack("layers", self.depth, layer)
+
+
+@dataclass(frozen=True)
+class Tower:
+    width: int = 1152
+    mlp_width: int = 4304
+    depth: int = 27
+    heads: int = 16
+    patch: int = 16
+    positions: int = 2304
+    deepstack_blocks: tuple[int, ...] = (8, 16, 24)  # empty for a file without the deepstack mergers
+
+    merge: ClassVar[int] = 2  # patches on each side of a token
+
+    @classmethod
+    def from_shapes(cls, shapes: Shapes, prefix: str, config: Mapping[str, Any]) -> "Tower | None":
+        if not any(name.startswith(f"{prefix}.") for name in shapes):
+            return None
+        vision = config.get("vision_config", {})
+        positions, width = shapes[f"{prefix}.pos_embed.weight"]
+        has_deepstack = count_blocks(shapes, f"{prefix}.deepstack_merger_list") > 0
+        return cls(
+            width=width,
+            mlp_width=shapes[f"{prefix}.blocks.0.mlp.linear_fc1.bias"][0],  # a quantised weight may be padded
+            depth=count_blocks(shapes, f"{prefix}.blocks"),
+            heads=int(vision.get("num_heads", cls.heads)),
+            patch=shapes[f"{prefix}.patch_embed.proj.weight"][-1],
+            positions=positions,
+            deepstack_blocks=tuple(vision.get("deepstack_visual_indexes", cls.deepstack_blocks)) * has_deepstack,
+        )
+
+    @property
+    def is_consistent(self) -> bool:
+        """False where the released model's head count or deepstack blocks cannot be this tower's."""
+        return self.width % (4 * self.heads) == 0 and all(block < self.depth for block in self.deepstack_blocks)
+
+    def shapes(self, output_width: int) -> dict[str, Shape]:
+        merged = self.width * self.merge**2
+        block = (
+            norms(self.width, "norm1", "norm2", bias=True)
+            | linear("attn.qkv", 3 * self.width, self.width, bias=True)
+            | linear("attn.proj", self.width, self.width, bias=True)
+            | linear("mlp.linear_fc1", self.mlp_width, self.width, bias=True)
+            | linear("mlp.linear_fc2", self.width, self.mlp_width, bias=True)
+        )
+        merger = linear("linear_fc1", merged, merged, bias=True) | linear("linear_fc2", output_width, merged, bias=True)
+        return (
+            {
+                "patch_embed.proj.weight": (self.width, 3, 2, self.patch, self.patch),
+                "patch_embed.proj.bias": (self.width,),
+            }
+            | linear("pos_embed", self.positions, self.width)
+            | stack("blocks", self.depth, block)
+            | under("merger", merger | norms(self.width, "norm", bias=True))
+            | stack("deepstack_merger_list", len(self.deepstack_blocks), merger | norms(merged, "norm", bias=True))
+        )
+
+
+@dataclass(frozen=True)
+class TextEncoder(Architecture):
+    """Qwen3, or Qwen3-VL when there is a tower."""
+
+    decoder: Decoder = field(default_factory=Decoder)
+    tower: Tower | None = None
+    has_final_norm: bool = True  # this and the head only matter for writing text
+    has_head: bool = False
+
+    role = "text encoder"
+    signature = ("model.layers.0.self_attn.q_norm.weight", "model.layers.0.mlp.gate_proj.weight")
+    other_names: ClassVar = {
+        "model.*": ("model.language_model.*",),
+        "model.visual.*": ("visual.*",),
+        "lm_head": ("model.lm_head",),
+    }
+
+    @property
+    def title(self) -> str:
+        kind = "Qwen3-VL" if self.tower else "Qwen3"
+        return f"a {kind} text encoder of width {self.decoder.width} with {self.decoder.depth} layers"
+
+    @classmethod
+    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "TextEncoder":
+        tower = Tower.from_shapes(shapes, "model.visual", config)
+        # A Qwen3-VL config in a shared folder says nothing about a plain Qwen3 file.
+        decoder = Decoder.from_shapes(shapes, "model", *((config, QWEN3_VL_THETA) if tower else ({}, QWEN3_THETA)))
+        return cls(decoder, tower, "model.norm.weight" in shapes, "lm_head.weight" in shapes)
+
+    def shapes(self) -> dict[str, Shape]:
+        return (
+            under("model", self.decoder.shapes(self.has_final_norm))
+            | (under("model.visual", self.tower.shapes(self.decoder.width)) if self.tower else {})
+            | (linear("lm_head", self.decoder.vocabulary, self.decoder.width) if self.has_head else {})
+        )
+
+    def is_resident(self, name: str) -> bool:
+        return name.startswith("model.layers.")
+
+    def layer_numbers(self, layers: tuple[int, ...]) -> list[int]:
+        """A family's layers, all counted from 1."""
+        return [layer if layer > 0 else self.decoder.depth + 1 + layer for layer in layers]

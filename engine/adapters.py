@@ -1,0 +1,46 @@
+"""Changes to a checkpoint's weights, such as LoRAs, in the forms that the engine applies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .runtime import Floats
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Adds `first @ second` to some rows of a weight, or their Kronecker product, without ever forming it.
+
+    The weight itself stays untouched, so a weak change is not lost to rounding or quantisation.
+    """
+
+    first: Floats
+    second: Floats
+    kronecker: bool = False
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class Patch:
+    """What happens to one tensor: `rewrite` makes it anew in float32, unquantised; then the branches add to it."""
+
+    branches: tuple[Branch, ...] = ()
+    rewrite: Callable[[Floats], Floats] | None = None
+
+
+class LoadedBranch:
+    def __init__(self, branch: Branch, dtype: mx.Dtype) -> None:
+        self.first, self.second = (mx.array(factor).astype(dtype) for factor in (branch.first, branch.second))
+        self.kronecker = branch.kronecker
+        self.first_row = branch.first_row
+
+    def add_to(self, y: mx.array, x: mx.array) -> mx.array:
+        """`y` [T, outputs] plus the branch's product with `x` [T, inputs]."""
+        if self.kronecker:
+            blocks = x.reshape(len(x), self.first.shape[1], self.second.shape[1])
+            change = (self.first @ (blocks @ self.second.T)).flatten(1)
+        else:
+            change = x @ self.second.T @ self.first.T
+        after = y.shape[1] - self.first_row - change.shape[1]
+        return y + (mx.pad(change, [(0, 0), (self.first_row, after)]) if self.first_row or after else change)

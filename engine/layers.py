@@ -1,0 +1,89 @@
+"""The small pieces that the models share. Sequences are [T, width]: the engine runs one picture at a time."""
+
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from ..checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES
+from .runtime import Runtime
+from .weights import Weights
+
+Layer = Callable[[mx.array], mx.array]
+KeysValues = tuple[mx.array, mx.array]  # [1, heads, T, head width] each
+Attention = Callable[[mx.array, mx.array, mx.array], mx.array]  # queries, keys, values -> [T, width]
+
+EVERY_ROW = slice(None)
+
+
+def rms_norm(weights: Weights, module: str, eps: float) -> Layer:
+    scale = weights.tensor(f"{module}.weight")
+    return lambda x: mx.fast.rms_norm(x, scale, eps)
+
+
+def modulated(x: mx.array, scale: mx.array, shift: mx.array | None = None) -> mx.array:
+    """LayerNorm(x) * (1 + scale) + shift in one fused pass; `scale` and `shift` are [width]."""
+    return mx.fast.layer_norm(x, 1 + scale, shift, 1e-6)
+
+
+def silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)
+
+
+def swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    return silu(gate) * up
+
+
+def gelu(x: mx.array) -> mx.array:
+    return x * (1 + mx.erf(x / math.sqrt(2))) / 2
+
+
+def gelu_tanh(x: mx.array) -> mx.array:
+    return x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+
+
+def heads(x: mx.array, head_width: int = HEAD_WIDTH) -> mx.array:
+    """[T, heads * head width] to [1, heads, T, head width]."""
+    return x.reshape(1, len(x), -1, head_width).transpose(0, 2, 1, 3)
+
+
+def after(past: KeysValues | None, runtime: Runtime, causal: bool = False) -> Attention:
+    """Attention that also sees the kept keys and values of earlier rows."""
+
+    def attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        if past is not None:
+            k, v = mx.concatenate([past[0], k], axis=2), mx.concatenate([past[1], v], axis=2)
+        return runtime.attend(q, k, v, causal)
+
+    return attention
+
+
+def recording(record: list[KeysValues], attention: Attention) -> Attention:
+    """`attention`, with the keys and values that it is given appended to `record`."""
+
+    def recorded(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        record.append(compact(k, v))
+        return attention(q, k, v)
+
+    return recorded
+
+
+def compact(k: mx.array, v: mx.array) -> KeysValues:
+    """Copies to keep. A slice would hold on to the whole projection that it is part of."""
+    return mx.contiguous(k), mx.contiguous(v)
+
+
+class TimeEmbedding:
+    """Cosines and sines of a time from 0 to 1000, then linear, SiLU, linear. Gives [1, width]."""
+
+    def __init__(self, weights: Weights, first: str, second: str) -> None:
+        self.first, self.second = weights.linear(first), weights.linear(second)
+        self.runtime = weights.runtime
+
+    def __call__(self, time: float) -> mx.array:
+        half = TIME_FEATURES // 2
+        frequencies = np.exp(np.float32(-math.log(10000)) * np.arange(half, dtype=np.float32) / half, dtype=np.float64)
+        angles = np.float32(time) * frequencies.astype(np.float32)
+        features = self.runtime.array(np.concatenate([np.cos(angles), np.sin(angles)])[None])
+        return self.second(silu(self.first(features)))

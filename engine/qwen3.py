@@ -1,0 +1,84 @@
+"""The Qwen3 decoder: HiDream-O1's backbone, the other families' text encoder, and the prompt enhancer's model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checkpoints import qwen
+from ..families import IMAGE_PAD_ID
+from .layers import EVERY_ROW, Attention, KeysValues, Layer, heads, rms_norm, swiglu
+from .rope import Rope, frequencies_float32
+from .weights import Weights
+
+Ids = NDArray[np.int64]
+
+
+class DecoderLayer:
+    def __init__(self, weights: Weights, dimensions: qwen.Decoder) -> None:
+        self.head_width = dimensions.head_width
+        self.input_layernorm = rms_norm(weights, "input_layernorm", dimensions.eps)
+        self.q_proj = weights.linear("self_attn.q_proj")
+        self.k_proj = weights.linear("self_attn.k_proj")
+        self.v_proj = weights.linear("self_attn.v_proj")
+        self.o_proj = weights.linear("self_attn.o_proj")
+        self.q_norm = rms_norm(weights, "self_attn.q_norm", dimensions.eps)
+        self.k_norm = rms_norm(weights, "self_attn.k_norm", dimensions.eps)
+        self.post_attention_layernorm = rms_norm(weights, "post_attention_layernorm", dimensions.eps)
+        self.gate_proj = weights.linear("mlp.gate_proj")
+        self.up_proj = weights.linear("mlp.up_proj")
+        self.down_proj = weights.linear("mlp.down_proj")
+
+    def keys_values(self, normed: mx.array, rope: Layer) -> KeysValues:
+        keys = rope(self.k_norm(heads(self.k_proj(normed), self.head_width)))
+        return keys, heads(self.v_proj(normed), self.head_width)
+
+    def __call__(
+        self, x: mx.array, rope: Rope, attention: Attention, rows: slice = EVERY_ROW, seen: slice = EVERY_ROW
+    ) -> mx.array:
+        """The output for `rows` of `x` [T, width], which attend to the rows `seen`."""
+        normed = self.input_layernorm(x)
+        queries = rope[rows](self.q_norm(heads(self.q_proj(normed[rows]), self.head_width)))
+        x = x[rows] + self.o_proj(attention(queries, *self.keys_values(normed[seen], rope[seen])))
+        normed = self.post_attention_layernorm(x)
+        return x + self.down_proj(swiglu(self.gate_proj(normed), self.up_proj(normed)))
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A prompt's rows, and what the vision tower adds to them after the first layers."""
+
+    rows: mx.array
+    image_rows: mx.array | None = None
+    deepstack: Sequence[mx.array] = ()
+
+    def with_deepstack(self, x: mx.array, layer: int) -> mx.array:
+        return x.at[self.image_rows].add(self.deepstack[layer]) if layer < len(self.deepstack) else x
+
+
+class Decoder:
+    """The layers and what they need. Callers run the loop, since each keeps and skips different rows."""
+
+    def __init__(self, weights: Weights, dimensions: qwen.Decoder) -> None:
+        self.weights = weights
+        self.dimensions = dimensions
+        self.layers = weights.blocks("layers", dimensions.depth, lambda layer: DecoderLayer(layer, dimensions))
+
+    def embed(self, ids: Ids, vision: Sequence[mx.array] = ()) -> Embedded:
+        """`vision` is the tower's output: the rows for the <|image_pad|> ids, then the deepstack features."""
+        rows = self.weights.rows("embed_tokens", ids)
+        if not vision:
+            return Embedded(rows)
+        image_rows = mx.array(np.flatnonzero(ids == IMAGE_PAD_ID))
+        rows[image_rows] = vision[0]
+        return Embedded(rows, image_rows, vision[1:])
+
+    def rope(self, positions: Ids) -> Rope:
+        """`positions` is [T, 3]: time, row and column, all equal for text. The axes take turns among frequencies."""
+        frequencies = frequencies_float32(self.dimensions.head_width, self.dimensions.theta)
+        axes = np.zeros(len(frequencies), dtype=int)
+        for axis in (1, 2):
+            axes[axis : 3 * self.dimensions.rope_sections[axis] : 3] = axis
+        return Rope.of(positions[:, axes].astype(np.float32) * frequencies, self.weights.runtime, adjacent=False)

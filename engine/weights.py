@@ -1,0 +1,168 @@
+"""A checkpoint as the models see it: they ask for layers by name, and get them read, converted and patched."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checkpoints import Checkpoint
+from ..checkpoints.formats import Stored
+from ..checkpoints.header import Entry
+from ..checkpoints.memory import Plan
+from .adapters import LoadedBranch, Patch
+from .formats import Parts, by_rows
+from .matrix import Dense, Matrix, as_stored, for_products
+from .runtime import Runtime, to_numpy
+
+T = TypeVar("T")
+
+_NO_PATCH = Patch()
+
+
+@dataclass(frozen=True)
+class Linear:
+    """[T, inputs] to [T, outputs], whatever the number format."""
+
+    matrices: Sequence[Matrix]  # top to bottom; several where the file splits a quantised weight
+    bias: mx.array | None
+    branches: Sequence[LoadedBranch]
+    runtime: Runtime
+
+    def __call__(self, x: mx.array) -> mx.array:
+        products = [matrix.multiply(x, self.runtime) for matrix in self.matrices]
+        y = products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+        for branch in self.branches:
+            y = branch.add_to(y, x)
+        return y if self.bias is None else y + self.bias
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix. Each is read and evaluated alone, so loading needs little beyond the result."""
+
+    checkpoint: Checkpoint[Any]
+    plan: Plan
+    runtime: Runtime
+    patches: Mapping[str, Patch] = field(default_factory=dict)
+    # Unpatched tensors by name, which outlive a change of patches. With None, nothing stays after its use.
+    kept: dict[str, Any] | None = field(default_factory=dict)
+    on_tensor: Callable[[], None] = lambda: None
+    prefix: str = ""
+
+    def at(self, name: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def streamed(self) -> "Weights":
+        """The same weights, read from the file each time that they are used."""
+        return replace(self, kept=None)
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint.tensors
+
+    def tensor(self, name: str) -> mx.array:
+        """A tensor of any rank, dense, in the type of activations."""
+        name = self.prefix + name
+        tensor = self._keep(name, lambda: self._decoded(name).astype(self.runtime.dtype), lambda tensor: tensor)
+        if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
+            tensor = self.runtime.array(rewrite(to_numpy(tensor)))
+            self.runtime.settle(tensor)
+        return tensor
+
+    def linear(self, module: str) -> Linear:
+        name = f"{self.prefix}{module}.weight"
+        patch = self.patches.get(name, _NO_PATCH)
+        if patch.rewrite is None:
+            matrices = self._keep(name, lambda: self._matrices(name), lambda found: [each.arrays for each in found])
+        else:
+            matrices = [self._rewritten(name, patch.rewrite)]
+        branches = [LoadedBranch(branch, self.runtime.dtype) for branch in patch.branches]
+        self.runtime.settle([(branch.first, branch.second) for branch in branches])
+        bias = self.tensor(f"{module}.bias") if f"{module}.bias" in self else None
+        return Linear(matrices, bias, branches, self.runtime)
+
+    def rows(self, module: str, indices: NDArray[np.int64]) -> mx.array:
+        """Some rows of an embedding table. Only these are read, unless a patch needs the whole."""
+        name = f"{self.prefix}{module}.weight"
+        if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
+            return self.runtime.array(rewrite(to_numpy(self._decoded(name)))[indices])
+        (stored,) = self.checkpoint.tensors[name]
+        chosen = replace(stored, shape=(len(indices), stored.shape[1]))
+        return as_stored(chosen, self._parts(stored, indices)).decode().astype(self.runtime.dtype)
+
+    def blocks(self, name: str, count: int, build: Callable[["Weights"], T]) -> "Blocks[T]":
+        return Blocks(self.at(name), count, build)
+
+    def read(self, entry: Entry, rows: NDArray[np.int64] | None = None) -> mx.array:
+        """A tensor's bytes: bfloat16 as such, fp8 as uint8."""
+        mapped = self.checkpoint.header.read(entry)
+        array = mx.array(mapped if rows is None else mapped[rows])
+        return array.view(mx.bfloat16) if entry.dtype == "BF16" else array
+
+    def _keep(self, name: str, load: Callable[[], T], arrays: Callable[[T], Any]) -> T:
+        if self.kept is not None and name in self.kept:
+            value: T = self.kept[name]
+        else:
+            value = load()
+            self.runtime.settle(arrays(value))
+            if self.kept is not None:
+                self.kept[name] = value
+        self.on_tensor()
+        return value
+
+    def _parts(self, stored: Stored, rows: NDArray[np.int64] | None = None) -> Parts:
+        parts = {"weight": self.read(stored.parts["weight"], rows)}
+        for role in stored.parts.keys() - {"weight", "input_scale"}:  # input_scale is for quantised activations
+            part = by_rows(stored, role, self.read(stored.parts[role]))
+            parts[role] = part[mx.array(rows)] if rows is not None and part.ndim == 2 else part
+        return parts
+
+    def _decoded(self, name: str) -> mx.array:
+        pieces = self.checkpoint.tensors[name]
+        return mx.concatenate([as_stored(stored, self._parts(stored)).decode() for stored in pieces])
+
+    def _matrices(self, name: str) -> list[Matrix]:
+        dtype = self.runtime.weight_dtype
+        pieces = self.checkpoint.tensors[name]
+        bits = [self.plan.narrowed_bits(name, stored) for stored in pieces]
+        if len(pieces[0].shape) > 2 or (len(pieces) > 1 and not any(bits) and all(p.format.is_dense for p in pieces)):
+            return [_dense(self._decoded(name).flatten(1).astype(dtype))]
+        return [for_products(stored, self._parts(stored), n, dtype) for stored, n in zip(pieces, bits, strict=True)]
+
+    def _rewritten(self, name: str, rewrite: Callable[[NDArray[np.float32]], NDArray[np.float32]]) -> Matrix:
+        # Starting from the quantised numbers keeps the patch's effect apart from the quantisation's.
+        matrices = (self.kept or {}).pop(name, None) or self._matrices(name)
+        weight = to_numpy(mx.concatenate([matrix.decode() for matrix in matrices]))
+        changed = rewrite(weight.reshape(self.checkpoint.shape(name)))
+        matrix = _dense(mx.array(changed).flatten(1).astype(self.runtime.weight_dtype))
+        self.runtime.settle(matrix.arrays)
+        self.on_tensor()
+        return matrix
+
+
+def _dense(weight: mx.array) -> Matrix:
+    return Matrix(Dense(weight), weight.shape)
+
+
+class Blocks(Generic[T]):
+    """A stack of blocks, each read when first used. With streamed weights, each goes again after its use."""
+
+    def __init__(self, weights: Weights, count: int, build: Callable[[Weights], T]) -> None:
+        self._weights, self._count, self._build = weights, count, build
+        self._built: dict[int, T] = {}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> T:
+        if index in self._built:
+            return self._built[index]
+        block = self._build(self._weights.at(index))
+        if self._weights.kept is not None:
+            self._built[index] = block
+        return block
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(self._count))
