@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,12 @@ class JobError(RuntimeError):
 
 def comfyui_folder() -> Path:
     """The ComfyUI to run: the one that COMFYUI_DIR names, else the one that set-up unpacks."""
-    return Path(os.environ.get("COMFYUI_DIR", REPOSITORY / ".host" / "ComfyUI"))
+    return Path(os.environ.get("COMFYUI_DIR", REPOSITORY / ".host" / "ComfyUI")).resolve()
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+def _free_port(wanted: int | None) -> int:
+    """Raises if the wanted port is taken, or whatever listens there would pass for the new server."""
+    with socket.create_server(("127.0.0.1", wanted or 0)) as probe:
         return int(probe.getsockname()[1])
 
 
@@ -54,7 +55,7 @@ class ComfyServer:
         port: int | None = None,
     ) -> None:
         self.base = base
-        self.port = port or _free_port()
+        self.port = _free_port(port)
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = base / "server.log"
         for folder in ("custom_nodes", "input", "user"):
@@ -73,6 +74,13 @@ class ComfyServer:
     def __enter__(self) -> "ComfyServer":
         with self.log.open("w") as log:
             self.process = subprocess.Popen(self._command, cwd=self.base, env=self._environment, stdout=log, stderr=log)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.__exit__)
+            self._wait_until_ready()
+            on_failure.pop_all()
+        return self
+
+    def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + STARTUP_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
@@ -80,9 +88,8 @@ class ComfyServer:
             except OSError:
                 time.sleep(0.2)
             else:
-                return self
-        self.__exit__()
-        raise RuntimeError(f"ComfyUI did not start:\n{self.log.read_text(errors='replace')[-4000:]}")
+                return
+        raise ChildProcessError(f"ComfyUI did not start:\n{self.log.read_text(errors='replace')[-4000:]}")
 
     def __exit__(self, *_: object) -> None:
         self.process.kill()
