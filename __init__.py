@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from .compatibility import require_comfyui
 from .encoders.prepared import Prompt
 from .encoders.prompt import PromptBatch, PromptTokenizer
 from .errors import QwenBridgeError
@@ -17,6 +18,16 @@ WEB_DIRECTORY = "web"
 
 def comfy_entrypoint() -> "ComfyExtension":
     """Called by ComfyUI to register the nodes."""
+    require_comfyui()
     from .nodes import QwenBridgeExtension
 
     return QwenBridgeExtension()
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # A ComfyUI from before `comfy_entrypoint` asks only for this, and would skip the pack without saying why.
+        if name == "NODE_CLASS_MAPPINGS":
+            require_comfyui()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

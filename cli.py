@@ -1,0 +1,87 @@
+"""The `qwenbridge` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers.decoders import DecodeStream
+
+from . import notices
+from .checkpoints import open_checkpoint
+from .checkpoints.architecture import Denoiser
+from .checkpoints.memory import QUANTIZE_BITS, Plan, gigabytes, weight_bytes, working_bytes
+from .encoders.prompt import PromptTokenizer
+from .errors import QwenBridgeError
+from .families import FAMILIES, HIDREAM_O1
+
+PACK = Path(__file__).resolve().parent
+# What a git install and a Registry install call the folder.
+FOLDER_NAMES = ("ComfyUI-QwenBridge", "qwenbridge")
+
+
+def link(comfyui: Path) -> None:
+    """make a ComfyUI load this copy of the pack"""
+    custom_nodes = comfyui / "custom_nodes"
+    if not custom_nodes.is_dir():
+        raise QwenBridgeError(f"{comfyui} has no custom_nodes folder. Give ComfyUI's own folder, which holds one.")
+    places = [custom_nodes / name for name in FOLDER_NAMES]
+    for place in places:
+        if place.exists() and not place.is_symlink():
+            raise QwenBridgeError(f"{place} is already there. To use this copy instead, move that out of custom_nodes.")
+    for place in places:
+        place.unlink(missing_ok=True)
+    places[0].symlink_to(PACK, target_is_directory=True)
+    print(f"Linked {places[0]} to {PACK}. Restart ComfyUI.")
+
+
+def tokens(prompt: str, family: str, raw: bool) -> None:
+    """print a prompt's tokens as the model gets them"""
+    tokenizer = PromptTokenizer(family)
+    ids = tokenizer.encode(prompt, raw=raw).ids
+    stream = DecodeStream(skip_special_tokens=False)  # a character that spans tokens shows at its last
+    for token in ids:
+        print(f"{token:>6}  {stream.step(tokenizer.vocabulary.tokenizer, token) or ''!r}")
+    print(f"{len(ids):,} tokens for {tokenizer.family.title}")
+
+
+def describe(file: Path) -> None:
+    """print a model file's family, number formats and memory need"""
+    checkpoint = open_checkpoint(file)
+    architecture = checkpoint.architecture
+    print(f"{checkpoint.name} is {architecture.title}.")
+    print("Formats:", ", ".join(f"{count} x {name}" for name, count in checkpoint.formats().most_common()))
+    if checkpoint.unused:
+        print(f"Unused: {len(checkpoint.unused)} tensors, such as {checkpoint.unused[0]}")
+    print("Weights in memory on MLX, in bfloat16:")
+    for quantize in QUANTIZE_BITS:
+        print(f"  quantize={quantize}  {gigabytes(weight_bytes(checkpoint, Plan(quantize=quantize))):>8}")
+    if isinstance(architecture, Denoiser):
+        width, height = architecture.family.trained_sizes[0]
+        working = working_bytes(architecture, Plan(), width * height // architecture.family.token_side**2)
+        print(f"A step at {width} x {height} takes about {gigabytes(working)} more.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="qwenbridge")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = {}
+    for command in (link, tokens, describe):
+        commands[command.__name__] = subparsers.add_parser(command.__name__, help=command.__doc__)
+        commands[command.__name__].set_defaults(command=command)
+    commands["link"].add_argument("comfyui", type=Path, metavar="COMFYUI_DIR")
+    commands["tokens"].add_argument("prompt")
+    commands["tokens"].add_argument("--family", choices=FAMILIES, default=HIDREAM_O1.name)
+    commands["tokens"].add_argument("--raw", action="store_true", help="add no template, and make typed markers live")
+    commands["describe"].add_argument("file", type=Path, metavar="FILE")
+
+    options = vars(parser.parse_args(arguments))
+    try:
+        with notices.collect() as given:
+            options.pop("command")(**options)
+    except (QwenBridgeError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    for notice in given:
+        print(notice, file=sys.stderr)
+    return 0
