@@ -1,0 +1,134 @@
+"""Qwen3-VL's image processor: resize to whole tokens, normalise, and cut into patches."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..errors import QwenBridgeError
+from ..notices import notify
+from .pixels import Size, check_array, check_size, to_pillow
+from .prepared import VisionInput
+
+ImageLike = Image.Image | np.ndarray
+
+# transformers 5 saves the settings in the first, under "image_processor", and prefers it when loading.
+_CONFIG_NAMES = ("processor_config.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class ImageProcessor:
+    """Settings named as in `preprocessor_config.json`, with Qwen3-VL's values. Resampling is Pillow's."""
+
+    min_pixels: int = 256 * 256
+    max_pixels: int = 4096 * 4096
+    patch_size: int = 16
+    temporal_patch_size: int = 2
+    merge_size: int = 2
+    image_mean: float | tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_std: float | tuple[float, ...] = (0.5, 0.5, 0.5)
+    rescale_factor: float = 1 / 255
+    resample: int = Image.Resampling.BICUBIC
+    do_resize: bool = True
+    do_rescale: bool = True
+    do_normalize: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("min_pixels", "max_pixels", "patch_size", "temporal_patch_size", "merge_size"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise QwenBridgeError(f"The image processor's {name} is {value!r}. Give a whole number above 0.")
+
+    @classmethod
+    def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor":
+        """The settings saved in a model folder, at its top or under `processor/`."""
+        saved = _read_settings(Path(folder))
+        size = saved.get("size") or {}
+        settings = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
+        settings |= {field.name: saved[field.name] for field in fields(cls) if saved.get(field.name) is not None}
+        given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+
+    def __call__(self, images: Sequence[ImageLike]) -> VisionInput:
+        """Pillow images, or [H, W, C] arrays of uint8 or of floats in 0..1. Floats stay unrounded unless resized."""
+        sized = [self.resize(image, number) for number, image in enumerate(images, 1)]
+        side = self.patch_size
+        grids = np.array([(1, image.shape[0] // side, image.shape[1] // side) for image in sized], np.int64)
+        grids = grids.reshape(-1, 3)
+        counts = grids.prod(axis=1)
+        values = np.empty((counts.sum(), 3, self.temporal_patch_size, side * side), np.float32)
+        for image, patches in zip(sized, np.split(values, counts.cumsum()), strict=False):
+            self._write_patches(image, patches)
+        return VisionInput(values.reshape(-1, math.prod(values.shape[1:])), grids, self.merge_size)
+
+    def resized_size(self, size: Size) -> Size:
+        """The nearest size in whole tokens whose area lies within the limits."""
+        step, area = self.patch_size * self.merge_size, size[0] * size[1]
+        across, down = (round(side / step) for side in size)
+        if across * down * step**2 > self.max_pixels:
+            shrink = math.sqrt(area / self.max_pixels)
+            across, down = (max(1, math.floor(side / shrink / step)) for side in size)
+        elif across * down * step**2 < self.min_pixels:
+            grow = math.sqrt(self.min_pixels / area)
+            across, down = (math.ceil(side * grow / step) for side in size)
+        return across * step, down * step
+
+    def resize(self, image: ImageLike, number: int = 1) -> np.ndarray:
+        """[H, W, 3]: the picture that is cut into patches."""
+        if isinstance(image, Image.Image):
+            check_size(image.size, number)
+            image = image.convert("RGB")
+        array = np.asarray(image)
+        check_array(array, number)
+        height, width = array.shape[:2]
+        step = self.patch_size * self.merge_size
+        if not self.do_resize and (width % step or height % step):
+            raise QwenBridgeError(
+                f"Image {number} is {width} x {height}, and do_resize is off. Give sides that are multiples of {step}."
+            )
+        size = self.resized_size((width, height)) if self.do_resize else (width, height)
+        if size == (width, height):
+            return np.broadcast_to(array[..., :3], (height, width, 3))
+        return np.array(to_pillow(array, "RGB").resize(size, self.resample))
+
+    def _write_patches(self, image: np.ndarray, patches: NDArray[np.float32]) -> None:
+        """Fill `patches`, [count, channel, frame, pixel]. Every frame is the same picture."""
+        side, merge = self.patch_size, self.merge_size
+        mean, std = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
+        gain = (self.rescale_factor if self.do_rescale else 1) * (1 if image.dtype == np.uint8 else 255)
+        scale, offset = (np.float32(np.divide(value, std)).reshape(-1, 1) for value in (gain, mean))
+        bands = len(image) // (side * merge)
+        # One row of tokens at a time, which stays in the processor's cache.
+        for band, band_patches in zip(np.split(image, bands), np.split(patches, bands), strict=True):
+            blocks = band.reshape(merge, side, -1, merge, side, 3).transpose(2, 0, 3, 5, 1, 4)
+            values = blocks.astype(np.float32, order="C").reshape(-1, 3, side * side)
+            if image.dtype != np.uint8:
+                values.clip(0, 1, out=values)
+            values *= scale
+            values -= offset
+            band_patches[:] = values[:, :, None]
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise QwenBridgeError(f"There is no folder {folder}. Give the model folder, not a file inside it.")
+    for path in (place / name for place in (folder, folder / "processor") for name in _CONFIG_NAMES):
+        if not path.is_file():
+            continue
+        try:
+            saved = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise QwenBridgeError(f"{path} is not valid JSON ({error}). Download it again.") from error
+        if not isinstance(saved, dict):
+            raise QwenBridgeError(f"{path} holds no settings. Download it again.")
+        if path.name == "preprocessor_config.json" or "image_processor" in saved:
+            return saved.get("image_processor", saved)
+    notify(f"{folder.name} has no preprocessor_config.json, so images get Qwen3-VL's usual settings.")
+    return {}

@@ -1,0 +1,132 @@
+"""Reference images and the target's size, by each family's rule. Needs no ComfyUI or torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import QwenBridgeError
+from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES, Family, get_family
+from ..notices import notify
+from . import references_latent, references_patch_budget
+from .layout import Layout
+from .pixels import Size, check_array
+from .prepared import References
+
+DEFAULT_RESOLUTION = 1024
+
+
+@dataclass(frozen=True)
+class _Request:
+    family: Family
+    images: Sequence[np.ndarray]
+    target: Size | None  # None to follow the first image
+    resolution: int
+    layout: Layout | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    prepare: Callable[[_Request], References]
+    size_step: int  # the target's sides are multiples of this
+    keeps_alpha: bool = False
+    takes_layout: bool = False
+    uses_vae: bool = True
+
+
+def _patch_budget(request: _Request) -> References:
+    family, images, target = request.family, request.images, request.target
+    if request.resolution != DEFAULT_RESOLUTION:
+        notify(f"{family.title} sizes its references by the target, so resolution has no effect.")
+    if target is None and (len(images) > 1 or request.layout is not None):
+        target = nearest_trained_size(family, images[0].shape[1], images[0].shape[0])
+    return references_patch_budget.prepare(family.name, images, target, request.layout)
+
+
+def _megapixel_cap(request: _Request) -> References:
+    return references_latent.prepare_capped(request.family, request.images, request.target, request.resolution)
+
+
+def _common_area(request: _Request) -> References:
+    return references_latent.prepare_common_area(request.family, request.images, request.target, request.resolution)
+
+
+_RULES = {
+    "patch_budget": Rule(_patch_budget, references_patch_budget.PATCH, takes_layout=True, uses_vae=False),
+    "megapixel_cap": Rule(_megapixel_cap, references_latent.KLEIN_STEP),
+    "common_area": Rule(_common_area, references_latent.QWEN_STEP, keeps_alpha=True),
+}
+
+
+def reference_rule(family: Family) -> Rule:
+    if family.reference_rule is None:
+        editors = ", ".join(other.title for other in FAMILIES.values() if other.reference_rule)
+        raise QwenBridgeError(f"{family.title} takes no reference images. To edit, use one of: {editors}.")
+    return _RULES[family.reference_rule]
+
+
+def nearest_trained_size(family: str | Family, width: int, height: int) -> Size:
+    """The size that the family was trained on whose aspect is nearest."""
+    return min(get_family(family).trained_sizes, key=lambda size: abs(size[0] / size[1] - width / height))
+
+
+def prepare_references(
+    family: str | Family,
+    images: Sequence[np.ndarray],
+    *,
+    width: int = 0,
+    height: int = 0,
+    resolution: int = DEFAULT_RESOLUTION,
+    layout: Layout | None = None,
+) -> References:
+    """Size `images`, each [H, W, 1, 3 or 4] in 0..1 or uint8, as the family's authors do.
+
+    With `width` and `height` 0 the target follows the first image. `resolution` is the side of the square whose
+    area each reference gets, or 0 for its own size; HiDream-O1 has no use for it.
+    """
+    family = get_family(family)
+    rule = reference_rule(family)
+    target = _checked_target(family, width, height, rule.size_step)
+    if not 0 <= resolution <= MAX_PICTURE_SIDE:
+        raise QwenBridgeError(
+            f"resolution is {resolution}. Give 0 for each image's own size, or up to {MAX_PICTURE_SIDE}."
+        )
+    if layout is not None and not rule.takes_layout:
+        raise QwenBridgeError(f"{family.title} takes no layout. Disconnect it, and say in the prompt where things go.")
+    _check_count(len(images), layout)
+    for number, image in enumerate(images, 1):
+        check_array(image, number)
+        if not rule.keeps_alpha and _has_transparency(image):
+            notify(f"{family.title} reads no transparency, so it sees image {number} as if it were opaque.")
+    return rule.prepare(_Request(family, images, target, resolution, layout))
+
+
+def _has_transparency(image: np.ndarray) -> bool:
+    return image.shape[2] == 4 and image[..., 3].min() < (255 if image.dtype == np.uint8 else 254.5 / 255)
+
+
+def _checked_target(family: Family, width: int, height: int, step: int) -> Size | None:
+    if width == height == 0:
+        return None
+    given = f"The size is {width} x {height}."
+    if min(width, height) <= 0:
+        raise QwenBridgeError(f"{given} Set both width and height, or set both to 0 to follow the first image.")
+    if max(width, height) > MAX_PICTURE_SIDE:
+        raise QwenBridgeError(f"{given} The limit is {MAX_PICTURE_SIDE} x {MAX_PICTURE_SIDE}.")
+    if width % step or height % step:
+        nearest = " x ".join(str(max(1, round(side / step)) * step) for side in (width, height))
+        raise QwenBridgeError(f"{given} {family.title} needs multiples of {step}: the nearest is {nearest}.")
+    return width, height
+
+
+def _check_count(count: int, layout: Layout | None) -> None:
+    if count == 0:
+        raise QwenBridgeError("There is no reference image. Connect at least one.")
+    if count + (layout is not None) > MAX_REFERENCES:
+        given = f"{count} reference images" + (" and a layout, which counts as one more" if layout else "")
+        raise QwenBridgeError(f"There are {given}. The limit is {MAX_REFERENCES}: use fewer.")
+    if layout is not None and len(layout.boxes) > count:
+        raise QwenBridgeError(
+            f"The layout has more boxes ({len(layout.boxes)}) than there are images ({count}). "
+            "Each box places one image: remove a box or add an image."
+        )

@@ -1,0 +1,87 @@
+"""References that reach the denoiser through a VAE: FLUX.2 klein's and Qwen-Image 2.1's."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from ..errors import QwenBridgeError
+from ..families import MAX_PICTURE_SIDE, Family
+from ..notices import notify
+from .image_processor import ImageProcessor
+from .pixels import Size, crop_centre, to_pillow
+from .prepared import References
+
+KLEIN_STEP = 16
+QWEN_STEP = 32  # one vision token
+
+# klein's authors refuse references that are smaller or longer than this.
+_KLEIN_SHORTEST_SIDE = 64
+_KLEIN_LONGEST_ASPECT = 8
+
+
+def prepare_capped(family: Family, images: Sequence[np.ndarray], target: Size | None, resolution: int) -> References:
+    """Shrink what exceeds `resolution` squared, never enlarge, and crop to whole tokens."""
+    pictures = [_capped(family, image, resolution, number) for number, image in enumerate(images, 1)]
+    return References(family.name, *(target or pictures[0].size), tuple(map(np.array, pictures)))
+
+
+def _capped(family: Family, image: np.ndarray, resolution: int, number: int) -> Image.Image:
+    height, width = image.shape[:2]
+    scale = min(1.0, math.sqrt(resolution**2 / (width * height))) if resolution else 1.0
+    scaled = int(width * scale), int(height * scale)
+    cropped = scaled[0] // KLEIN_STEP * KLEIN_STEP, scaled[1] // KLEIN_STEP * KLEIN_STEP
+    if min(cropped) == 0:
+        remedy = "Enlarge it." if min(width, height) < KLEIN_STEP else "Raise resolution."
+        raise QwenBridgeError(
+            f"Image {number} comes to {scaled[0]} x {scaled[1]}, and {family.title} needs {KLEIN_STEP} pixels "
+            f"each way. {remedy}"
+        )
+    _check_area(cropped, number)
+    if min(width, height) < _KLEIN_SHORTEST_SIDE or max(width, height) > _KLEIN_LONGEST_ASPECT * min(width, height):
+        notify(
+            f"Image {number} is {width} x {height}. {family.title} is meant for sides of {_KLEIN_SHORTEST_SIDE} "
+            f"or more and shapes up to {_KLEIN_LONGEST_ASPECT}:1, so it may follow this one poorly."
+        )
+    return crop_centre(to_pillow(image, "RGB").resize(scaled, Image.Resampling.LANCZOS), cropped)
+
+
+def prepare_common_area(
+    family: Family, images: Sequence[np.ndarray], target: Size | None, resolution: int
+) -> References:
+    """Scale each to about `resolution` squared. The VAE gets its alpha; the vision tower sees it over white."""
+    sizes = [_common_area_size(image, resolution, number) for number, image in enumerate(images, 1)]
+    pictures = [
+        to_pillow(image, "RGBA").resize(size, Image.Resampling.LANCZOS)
+        for image, size in zip(images, sizes, strict=True)
+    ]
+    seen = tuple(np.array(over_white(picture)) for picture in pictures)
+    # Each vision token stands for 2 x 2 of the picture's latent cells, so the processor must keep the size.
+    vision = ImageProcessor(do_resize=False)(seen)
+    return References(family.name, *(target or sizes[0]), tuple(map(np.array, pictures)), seen, vision)
+
+
+def _common_area_size(image: np.ndarray, resolution: int, number: int) -> Size:
+    height, width = image.shape[:2]
+    if resolution:
+        aspect = width / height
+        width = math.sqrt(resolution**2 * aspect)
+        height = width / aspect
+    size = max(1, round(width / QWEN_STEP)) * QWEN_STEP, max(1, round(height / QWEN_STEP)) * QWEN_STEP
+    _check_area(size, number)
+    return size
+
+
+def over_white(picture: Image.Image) -> Image.Image:
+    white = Image.new("RGB", picture.size, "white")
+    white.paste(picture, mask=picture if picture.mode == "RGBA" else None)
+    return white
+
+
+def _check_area(size: Size, number: int) -> None:
+    if math.prod(size) > MAX_PICTURE_SIDE**2:
+        raise QwenBridgeError(
+            f"Image {number} comes to {size[0]} x {size[1]}, more pixels than the limit of {MAX_PICTURE_SIDE} x "
+            f"{MAX_PICTURE_SIDE}. Give a smaller resolution, such as 1024."
+        )
