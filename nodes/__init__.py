@@ -4,8 +4,15 @@ from comfy_api.latest import ComfyExtension, io
 
 from .. import notices
 from .base import show_on_running_node
+from .encode import Encode
+from .inspect import Inspect
+from .tokenizer import Tokenizer
 
-NODES: list[type[io.ComfyNode]] = []
+NODES: list[type[io.ComfyNode]] = [
+    Tokenizer,
+    Encode,
+    Inspect,
+]
 
 
 class QwenBridgeExtension(ComfyExtension):
