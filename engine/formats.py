@@ -1,4 +1,4 @@
-"""Each number format of `checkpoints.formats` in MLX: how to decode it, and how to multiply by its bytes as they are."""
+"""Each number format in MLX: how to decode it, and how to multiply by its bytes as they are."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

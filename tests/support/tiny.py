@@ -1,0 +1,46 @@
+"""Tiny seeded checkpoints in the real architectures. No norm, bias or gate is left at 0 or 1."""
+
+import math
+
+import torch
+from safetensors.torch import save_file
+
+from qwenbridge.checkpoints.flux2_klein import Flux2Klein
+from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
+from qwenbridge.checkpoints.qwen import QWEN3_THETA, Decoder, TextEncoder, Tower
+from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
+from qwenbridge.checkpoints.z_image import ZImage
+
+TEXT_WIDTH = 64
+
+# Deep enough for the released deepstack blocks, and for klein's layer 27.
+TOWER = Tower(width=64, mlp_width=32, depth=25, positions=36)
+QWEN3 = TextEncoder(Decoder(TEXT_WIDTH, 64, depth=28, heads=2, key_heads=1, theta=QWEN3_THETA))
+QWEN3_VL = TextEncoder(Decoder(TEXT_WIDTH, 64, depth=4, heads=2, key_heads=1), TOWER, has_head=True)
+
+HIDREAM_O1 = HiDreamO1(Decoder(TEXT_WIDTH, 128, depth=4, heads=2, key_heads=1), TOWER, bottleneck=16)
+Z_IMAGE = ZImage(width=256, mlp_width=256, depth=2, text_width=TEXT_WIDTH, time_width=256)
+FLUX2_KLEIN = Flux2Klein(width=128, mlp_width=384, double_depth=2, single_depth=2, text_width=3 * TEXT_WIDTH)
+QWEN_IMAGE_21 = QwenImage21(width=128, mlp_width=384, depth=2, text_width=TEXT_WIDTH)
+
+
+def weights(architecture, seed=0):
+    """Float32 tensors by their names in ComfyUI's single files."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def tensor(name, shape):
+        noise = torch.randn(shape, generator=generator)
+        if name.endswith(("embed_tokens.weight", "pad_token")):
+            return noise
+        if len(shape) > 1:
+            return noise / math.sqrt(math.prod(shape[1:]))
+        return 0.1 * noise if name.endswith("bias") else 1 + 0.2 * noise
+
+    return {name: tensor(name, shape) for name, shape in architecture.shapes().items()}
+
+
+def save(tensors, path, prefix="", metadata=None):
+    """Write `tensors` and return the file's path."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({prefix + name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
+    return path
