@@ -3,15 +3,33 @@
 from typing import TYPE_CHECKING
 
 from .compatibility import require_comfyui
-from .encoders.prepared import Prompt
+from .encoders.image_processor import ImageProcessor
+from .encoders.layout import parse_layout
+from .encoders.multimodal import MultimodalBatch, encode_with_images
+from .encoders.prepared import Prompt, References, VisionInput
 from .encoders.prompt import PromptBatch, PromptTokenizer
+from .encoders.references import prepare_references
 from .errors import QwenBridgeError
 from .families import FAMILIES, Family
 
 if TYPE_CHECKING:
     from comfy_api.latest import ComfyExtension
 
-__all__ = ["FAMILIES", "Family", "Prompt", "PromptBatch", "PromptTokenizer", "QwenBridgeError"]
+__all__ = [
+    "FAMILIES",
+    "Family",
+    "ImageProcessor",
+    "MultimodalBatch",
+    "Prompt",
+    "PromptBatch",
+    "PromptTokenizer",
+    "QwenBridgeError",
+    "References",
+    "VisionInput",
+    "encode_with_images",
+    "parse_layout",
+    "prepare_references",
+]
 
 WEB_DIRECTORY = "web"
 

@@ -5,12 +5,16 @@ from comfy_api.latest import ComfyExtension, io
 from .. import notices
 from .base import show_on_running_node
 from .encode import Encode
+from .images import Images
 from .inspect import Inspect
+from .layout import LayoutBoxes
 from .tokenizer import Tokenizer
 
 NODES: list[type[io.ComfyNode]] = [
     Tokenizer,
     Encode,
+    Images,
+    LayoutBoxes,
     Inspect,
 ]
 

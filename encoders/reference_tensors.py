@@ -1,0 +1,90 @@
+"""References between ComfyUI's tensors: its images in; core's `reference_latents`, a canvas and previews out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import QwenBridgeError
+from ..families import FAMILIES, Family
+from ..notices import notify
+from .layout import Layout
+from .prepared import References
+from .references import prepare_references, reference_rule
+from .references_patch_budget import LayoutReferences
+
+if TYPE_CHECKING:
+    from comfy.sd import VAE
+
+
+def encode_references(
+    family: Family,
+    batches: Sequence[torch.Tensor],
+    vae: "VAE | None",
+    *,
+    width: int,
+    height: int,
+    resolution: int,
+    layout: Layout | None,
+) -> References:
+    """Every image of every [B, H, W, C] batch as a reference, with `latents` as stock models expect them."""
+    encoder = _checked_vae(family, vae) if reference_rule(family).uses_vae else None
+    images = [image for batch in batches for image in batch]
+    arrays = [image.detach().float().cpu().numpy() for image in images]
+    references = prepare_references(family, arrays, width=width, height=height, resolution=resolution, layout=layout)
+    _show_costs(references, arrays)
+    # Core's HiDream-O1 sizes its references by itself, so it gets them from before the last resize.
+    if encoder is not None:
+        latents = [encoder.encode(_as_image(picture)) for picture in references.pictures]
+    elif isinstance(references, LayoutReferences):
+        latents = [_as_image(source) for source in references.sources]
+    else:
+        latents = [image[None, ..., :3].expand(-1, -1, -1, 3).float().clamp(0, 1) for image in images]
+    return replace(references, latents=tuple(latents))
+
+
+def empty_latent(references: References, batch_size: int) -> dict[str, Any]:
+    family = FAMILIES[references.family]
+    scale = family.latent_scale
+    samples = torch.zeros(batch_size, family.latent_channels, references.height // scale, references.width // scale)
+    return {"samples": samples, "downscale_ratio_spacial": scale}
+
+
+def previews(references: References) -> list[torch.Tensor]:
+    """Each picture at its own size. Many nodes fail on four channels, so alpha stays only where it hides something."""
+    return [
+        _as_image(picture[..., :3] if np.all(picture[..., 3:] == 255) else picture) for picture in references.pictures
+    ]
+
+
+def _as_image(picture: NDArray[np.uint8]) -> torch.Tensor:
+    return torch.tensor(picture)[None] / 255
+
+
+def _checked_vae(family: Family, vae: "VAE | None") -> "VAE":
+    if vae is None:
+        raise QwenBridgeError(
+            f"{family.title} reads its references through its VAE, and none arrived. "
+            "Choose a vae_name in the loader, and connect its VAE to this node."
+        )
+    channels, scale = vae.latent_channels, vae.spacial_compression_encode()
+    if (channels, scale, vae.latent_dim) != (family.latent_channels, family.latent_scale, 2):
+        raise QwenBridgeError(
+            f"This VAE is another model's: it makes {channels} channels at 1/{scale} size, where {family.title} needs "
+            f"{family.latent_channels} at 1/{family.latent_scale}. Connect {family.title}'s VAE."
+        )
+    return vae
+
+
+def _show_costs(references: References, images: Sequence[np.ndarray]) -> None:
+    token_area = FAMILIES[references.family].token_side ** 2
+    width, height = references.width, references.height
+    notify(f"Target: {width} x {height}, {width * height // token_area:,} tokens.")
+    names = [f"Image {number}, {image.shape[1]} x {image.shape[0]}" for number, image in enumerate(images, 1)]
+    for index, (name, picture) in enumerate(zip([*names, "Layout"], references.pictures, strict=False)):
+        height, width = picture.shape[:2]
+        in_prompt = f" and {references.vision.token_counts[index]:,} in the prompt" if references.vision else ""
+        notify(f"{name}: seen at {width} x {height}, {width * height // token_area:,} tokens{in_prompt}.")

@@ -1,0 +1,80 @@
+"""The node that prepares reference images and the canvas."""
+
+import torch
+from comfy.sd import CLIP, VAE
+from comfy_api.latest import io
+
+from ..encoders.clip_tokenizer import family_of
+from ..encoders.layout import Layout
+from ..encoders.reference_tensors import empty_latent, encode_references, previews
+from ..encoders.references import DEFAULT_RESOLUTION
+from ..families import MAX_PICTURE_SIDE, MAX_REFERENCES
+from .base import CATEGORY, LayoutSocket, Node, ReferencesSocket
+
+IMAGE_NAMES = [f"image_{number}" for number in range(1, MAX_REFERENCES + 1)]
+
+
+def _side(name: str, default: int, tooltip: str) -> io.Int.Input:
+    return io.Int.Input(name, default=default, min=0, max=MAX_PICTURE_SIDE, step=32, tooltip=tooltip)
+
+
+class Images(Node):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        image = io.Image.Input("image", tooltip="An image to edit or draw from. A batch counts as several.")
+        return io.Schema(
+            node_id="QwenBridgeImages",
+            display_name="QwenBridge Images",
+            category=CATEGORY,
+            description="Sizes images for editing as the model's authors do, makes a canvas to match, "
+            "and shows what each image costs in tokens.",
+            has_intermediate_output=True,
+            inputs=[
+                io.Clip.Input("clip", tooltip="The CLIP that also goes to QwenBridge Encode. It tells the family."),
+                io.Vae.Input(
+                    "vae", optional=True, tooltip="Needed for FLUX.2 klein and Qwen-Image 2.1. HiDream-O1 uses none."
+                ),
+                io.Autogrow.Input(
+                    "images",
+                    template=io.Autogrow.TemplateNames(image, names=IMAGE_NAMES, min=1),
+                    tooltip=f"1 to {MAX_REFERENCES} images of any sizes, in the order that the prompt names them.",
+                ),
+                _side("width", 0, "Of the new picture. With width and height both 0, it follows the first image."),
+                _side("height", 0, "Of the new picture. With width and height both 0, it follows the first image."),
+                _side(
+                    "resolution",
+                    DEFAULT_RESOLUTION,
+                    "Each image gets the area of a square with this side; 0 keeps its own size. FLUX.2 klein only "
+                    "shrinks, Qwen-Image 2.1 also enlarges, and HiDream-O1 goes by width and height instead.",
+                ),
+                io.Int.Input("batch_size", default=1, min=1, max=64, tooltip="How many pictures to make in one run."),
+                LayoutSocket.Input(
+                    "layout", optional=True, tooltip="HiDream-O1 only: where each image goes, from QwenBridge Layout."
+                ),
+            ],
+            outputs=[
+                ReferencesSocket.Output(display_name="references", tooltip="For QwenBridge Encode."),
+                io.Latent.Output(display_name="latent", tooltip="An empty canvas of the new picture's size."),
+                io.Image.Output(
+                    display_name="preview", is_output_list=True, tooltip="Each image exactly as the model gets it."
+                ),
+            ],
+        )
+
+    @classmethod
+    def run(
+        cls,
+        clip: CLIP,
+        images: dict[str, torch.Tensor | None],
+        width: int,
+        height: int,
+        resolution: int,
+        batch_size: int,
+        vae: VAE | None = None,
+        layout: Layout | None = None,
+    ) -> io.NodeOutput:
+        batches = [batch for name in IMAGE_NAMES if (batch := images.get(name)) is not None]
+        references = encode_references(
+            family_of(clip), batches, vae, width=width, height=height, resolution=resolution, layout=layout
+        )
+        return io.NodeOutput(references, empty_latent(references, batch_size), previews(references))
