@@ -18,10 +18,19 @@ from .hidream_o1 import HiDreamO1
 from .lookalikes import lookalike
 from .qwen import TextEncoder
 from .qwen_image_21 import QwenImage21
+from .vae import QwenImage21Vae
 from .z_image import ZImage
 
 # HiDream-O1 contains a text encoder, so denoisers come first.
-ARCHITECTURES: tuple[type[Architecture], ...] = (HiDreamO1, ZImage, Flux2Klein, QwenImage21, TextEncoder, FluxVae)
+ARCHITECTURES: tuple[type[Architecture], ...] = (
+    HiDreamO1,
+    ZImage,
+    Flux2Klein,
+    QwenImage21,
+    TextEncoder,
+    FluxVae,
+    QwenImage21Vae,
+)
 PREFIXES = ("model.diffusion_model.", "diffusion_model.", "", "model.")
 
 A = TypeVar("A", bound=Architecture, covariant=True)
