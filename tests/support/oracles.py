@@ -1,0 +1,160 @@
+"""Other people's models, built from tensors named as in ComfyUI's single files. Their own converters rename them.
+
+With `tensors=None` a model stays on the meta device, which is enough to read its names and shapes at any size.
+"""
+
+import comfy.ops
+import torch
+from comfy.ldm.flux.model import Flux
+from comfy.ldm.lumina.model import NextDiT
+from comfy.model_detection import detect_unet_config
+from diffusers import Flux2Transformer2DModel, QwenImage21Transformer2DModel, ZImageTransformer2DModel
+from diffusers.loaders import single_file_utils as converters
+from diffusers.models.transformers import transformer_flux2, transformer_z_image
+from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLForConditionalGeneration
+
+HEAD = 128
+
+
+def _filled(build, tensors):
+    with torch.device("meta" if tensors is None else "cpu"):
+        model = build()
+    if tensors is not None:
+        model.load_state_dict(tensors, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _renamed(converter, tensors):
+    return None if tensors is None else converter(dict(tensors))
+
+
+def core_z_image(architecture, tensors):
+    """Core knows Z-Image by its width of 3840, so it cannot detect a smaller one."""
+    heads = architecture.width // HEAD
+    return _filled(
+        lambda: NextDiT(
+            in_channels=16,
+            dim=architecture.width,
+            n_layers=architecture.depth,
+            n_heads=heads,
+            n_kv_heads=heads,
+            ffn_dim_multiplier=architecture.mlp_width / architecture.width,
+            qk_norm=True,
+            cap_feat_dim=architecture.text_width,
+            axes_dims=[32, 48, 48],
+            rope_theta=256.0,
+            z_image_modulation=True,
+            time_scale=1000.0,
+            pad_tokens_multiple=32,
+            operations=comfy.ops.disable_weight_init,
+        ),
+        tensors,
+    )
+
+
+def core_flux2_klein(architecture, tensors):
+    headers = {name: torch.empty(shape, device="meta") for name, shape in architecture.shapes().items()}
+    return _filled(lambda: Flux(**detect_unet_config(headers, ""), operations=comfy.ops.disable_weight_init), tensors)
+
+
+def diffusers_z_image(architecture, tensors):
+    def build():
+        heads = architecture.width // HEAD
+        model = ZImageTransformer2DModel(
+            dim=architecture.width,
+            n_layers=architecture.depth,
+            n_heads=heads,
+            n_kv_heads=heads,
+            cap_feat_dim=architecture.text_width,
+        )
+        # diffusers has no settings for these two widths.
+        model.t_embedder = transformer_z_image.TimestepEmbedder(256, architecture.time_width)
+        for block in (*model.context_refiner, *model.noise_refiner, *model.layers):
+            block.feed_forward = transformer_z_image.FeedForward(architecture.width, architecture.mlp_width)
+        return model
+
+    return _filled(build, _renamed(converters.convert_z_image_transformer_checkpoint_to_diffusers, tensors))
+
+
+def diffusers_flux2_klein(architecture, tensors):
+    model = _filled(
+        lambda: Flux2Transformer2DModel(
+            num_layers=architecture.double_depth,
+            num_single_layers=architecture.single_depth,
+            num_attention_heads=architecture.width // HEAD,
+            joint_attention_dim=architecture.text_width,
+            guidance_embeds=False,
+        ),
+        _renamed(converters.convert_flux2_transformer_checkpoint_to_diffusers, tensors and with_scales(tensors)),
+    )
+    # These follow the KV variant's rule when asked to, and are the plain ones otherwise.
+    for block in model.transformer_blocks:
+        block.attn.set_processor(transformer_flux2.Flux2KVAttnProcessor())
+    for block in model.single_transformer_blocks:
+        block.attn.set_processor(transformer_flux2.Flux2KVParallelSelfAttnProcessor())
+    return model
+
+
+def with_scales(tensors):
+    """klein's tensors as Black Forest Labs name them."""
+    return {name.replace("_norm.weight", "_norm.scale"): tensor for name, tensor in tensors.items()}
+
+
+def diffusers_qwen_image_21(architecture, tensors):
+    return _filled(
+        lambda: QwenImage21Transformer2DModel(
+            num_layers=architecture.depth,
+            num_attention_heads=architecture.width // HEAD,
+            context_in_dim=architecture.text_width,
+        ),
+        _renamed(converters.convert_qwen_image21_transformer_checkpoint_to_diffusers, tensors),
+    )
+
+
+def _decoder_settings(decoder, **rope):
+    return {
+        "vocab_size": decoder.vocabulary,
+        "hidden_size": decoder.width,
+        "intermediate_size": decoder.mlp_width,
+        "num_hidden_layers": decoder.depth,
+        "num_attention_heads": decoder.heads,
+        "num_key_value_heads": decoder.key_heads,
+        "head_dim": HEAD,
+        "rope_parameters": {"rope_type": "default", **rope},
+    }
+
+
+def transformers_qwen3(architecture, tensors):
+    """Without a head of its own, it uses the embedding table, as Qwen3-4B does."""
+    config = Qwen3Config(**_decoder_settings(architecture.decoder, rope_theta=1e6))
+    tied = tensors and {"lm_head.weight": tensors["model.embed_tokens.weight"], **tensors}
+    return _filled(lambda: Qwen3ForCausalLM(config), tied)
+
+
+def transformers_qwen3_vl(architecture, tensors):
+    tower = architecture.tower
+    config = Qwen3VLConfig(
+        text_config=_decoder_settings(
+            architecture.decoder, rope_theta=5e6, mrope_section=[24, 20, 20], mrope_interleaved=True
+        ),
+        vision_config={
+            "depth": tower.depth,
+            "hidden_size": tower.width,
+            "intermediate_size": tower.mlp_width,
+            "num_heads": tower.heads,
+            "num_position_embeddings": tower.positions,
+            "out_hidden_size": architecture.decoder.width,
+            "deepstack_visual_indexes": list(tower.deepstack_blocks),
+        },
+    )
+    return _filled(lambda: Qwen3VLForConditionalGeneration(config), tensors and with_language_model(tensors))
+
+
+def with_language_model(tensors):
+    """Qwen3-VL's tensors as transformers names them."""
+
+    def renamed(name):
+        is_decoder = name.startswith("model.") and not name.startswith("model.visual.")
+        return name.replace("model.", "model.language_model.", 1) if is_decoder else name
+
+    return {renamed(name): tensor for name, tensor in tensors.items()}
