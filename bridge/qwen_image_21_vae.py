@@ -3,7 +3,6 @@
 Each call reads the half that it needs from the file and lets go of it again, so there is nothing to unload.
 """
 
-import traceback
 from typing import Any, Literal
 
 import comfy.model_management
@@ -62,8 +61,7 @@ class Autoencoder(torch.nn.Module):
         try:
             result = self._run(direction, batch, comfy.utils.ProgressBar(len(batch) * picture_rows))
         except comfy.model_management.InterruptProcessingException as cancel:
-            traceback.clear_frames(cancel.__traceback__)  # they would keep the weights past the release below
-            raise
+            raise cancel.with_traceback(None) from None  # its frames would keep the weights past the release below
         finally:
             release_cache()
         if not result.isfinite().all():

@@ -1,0 +1,125 @@
+"""Qwen-Image 2.1's VAE on MLX against diffusers, and its strips against the whole."""
+
+import json
+import struct
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from comfy.ldm.wan import vae as wan_21
+from comfy.ldm.wan import vae2_2 as wan_22
+from diffusers import AutoencoderKLQwenImage21
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qwenbridge import QwenBridgeError
+from qwenbridge.bridge.qwen_image_21_vae import load_vae
+from qwenbridge.checkpoints import open_checkpoint
+from qwenbridge.checkpoints.memory import Plan
+from qwenbridge.checkpoints.vae import QwenImage21Vae
+from qwenbridge.engine.qwen_image_21_vae import Decoder, Encoder
+from qwenbridge.engine.runtime import Runtime
+from qwenbridge.engine.weights import Weights
+from support.compare import relative_error
+from support.tiny_qwen_vae import decoded, encoded, single_file_tensors, tiny_qwen_vae, write_qwen_vae
+
+WHOLE = 2**30
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return tiny_qwen_vae()
+
+
+@pytest.fixture(scope="module")
+def checkpoint(oracle, tmp_path_factory):
+    return open_checkpoint(write_qwen_vae(oracle, tmp_path_factory.mktemp("vae") / "vae.safetensors"))
+
+
+def weights(checkpoint, precision="float32"):
+    return Weights(checkpoint, Plan(precision), Runtime(precision)).streamed()
+
+
+def picture(rows, columns):
+    return np.random.default_rng(0).uniform(-1, 1, (16 * rows, 16 * columns, 4)).astype(np.float32)
+
+
+def latent(rows, columns):
+    return np.random.default_rng(0).standard_normal((rows, columns, 64), np.float32)
+
+
+def zero_file(tensors, path):
+    """A bfloat16 file of zeros in the shapes of `tensors`. It takes no room on most disks."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+    return path
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16", 1e-3), ("bfloat16", 5e-2)])
+def test_both_halves_agree_with_diffusers(oracle, checkpoint, precision, tolerance):
+    given_picture, given_latent = picture(3, 5), latent(3, 5)
+    actual_latent = Encoder(weights(checkpoint, precision))(given_picture)
+    actual_picture = Decoder(weights(checkpoint, precision))(given_latent).clip(-1, 1)
+    assert relative_error(actual_latent, encoded(oracle, given_picture[None])[0]) < tolerance
+    assert relative_error(actual_picture, decoded(oracle, given_latent[None])[0]) < tolerance
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 19), st.integers(1, 2), st.integers(1, 12_000))
+def test_strips_of_any_size_give_the_whole_pictures_result_and_count_every_row(checkpoint, rows, columns, values):
+    for half, source in ((Encoder, picture(rows, columns)), (Decoder, latent(rows, columns))):
+        counts = []
+        in_strips = half(weights(checkpoint), values)(source, counts.append)
+        assert relative_error(in_strips, half(weights(checkpoint), WHOLE)(source)) < 1e-5
+        assert sum(counts) == 16 * rows
+
+
+@pytest.mark.parametrize(("half", "source"), [(Encoder, picture), (Decoder, latent)])
+def test_only_maps_at_the_latents_resolution_grow_with_the_height(checkpoint, half, source):
+    def peak(rows, values):
+        model = half(weights(checkpoint), values)
+        mx.clear_cache()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        model(source(rows, 2))
+        return mx.get_peak_memory() - before
+
+    one_map = 48 * 2 * checkpoint.architecture.decoder_stages[0].inputs * 4  # of the 48 rows added below
+    growth = peak(96, 2**14) - peak(48, 2**14)
+    assert growth <= 8 * one_map
+    assert growth < 0.02 * (peak(96, WHOLE) - peak(48, WHOLE))
+
+
+def test_the_released_vaes_238_tensors_load(tmp_path):
+    with torch.device("meta"):
+        tensors = single_file_tensors(AutoencoderKLQwenImage21())
+    checkpoint = open_checkpoint(zero_file(tensors, tmp_path / "vae.safetensors"))
+    assert (checkpoint.architecture, len(checkpoint.tensors), checkpoint.unused) == (QwenImage21Vae(), 238, ())
+    assert checkpoint.shape("decoder.head.2.weight") == (4, 144, 1, 3, 3)
+
+    before = mx.get_active_memory()
+    halves = Encoder(weights(checkpoint, "bfloat16")), Decoder(weights(checkpoint, "bfloat16"))
+    needed = sum(2 * tensor.numel() for name, tensor in tensors.items() if "time_conv" not in name)
+    assert mx.get_active_memory() - before == pytest.approx(needed, rel=0.001)
+    assert [len(half.stages) for half in halves] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("build", "title"),
+    [
+        (lambda: wan_22.WanVAE(dim=160, z_dim=48, temperal_downsample=[False, True, True]), "video VAE of Wan 2.2"),
+        (lambda: wan_21.WanVAE(dim=96, z_dim=16), "VAE of the older Qwen-Image"),
+    ],
+)
+def test_a_related_vae_is_refused_by_name(tmp_path, build, title):
+    with torch.device("meta"):
+        path = zero_file(build().state_dict(), tmp_path / "other.safetensors")
+    with pytest.raises(QwenBridgeError, match=f"other.safetensors is the {title}"):
+        load_vae(open_checkpoint(path), "float32")
