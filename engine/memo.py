@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -55,7 +55,7 @@ class Memo:
 
     @property
     def nbytes(self) -> int:
-        return sum(_nbytes(entry.value) for entry in self._entries)
+        return sum(array_bytes(entry.value) for entry in self._entries)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -64,7 +64,12 @@ def _same(a: Any, b: Any) -> bool:
     return bool(np.array_equal(a, b))
 
 
-def _nbytes(value: Any) -> int:
+def array_bytes(value: Any) -> int:
+    """Bytes of the MLX arrays in `value`, through tuples, lists, dicts and dataclasses."""
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, tuple | list):
-        return sum(map(_nbytes, value))
+        return sum(map(array_bytes, value))
     return int(value.nbytes) if isinstance(value, mx.array) else 0

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from ..checkpoints import Checkpoint
 from ..checkpoints.memory import Plan
 from .adapters import Patch
+from .memo import array_bytes
 from .runtime import Runtime, release_cache
 from .weights import Weights
 
@@ -38,6 +39,12 @@ class Resident(Generic[M]):
         self.model = self._build(Weights(self.checkpoint, self.plan, self._runtime, patches, kept, tell))
         watchers.clear()  # what the model reads later is no part of loading
         release_cache()
+
+    @property
+    def nbytes(self) -> int:
+        """Of the unpatched weights in memory, and of the results that the model keeps."""
+        memo = getattr(self.model, "memo", None)
+        return array_bytes(self._kept) + (memo.nbytes if memo else 0)
 
     def unload(self) -> None:
         self.model = None

@@ -1,0 +1,90 @@
+"""Every question about the machine: what it is, whether MLX works, which engine follows, and how much memory it has."""
+
+import importlib
+import math
+import os
+import platform
+import sys
+from typing import NamedTuple
+
+import psutil
+
+from ..errors import QwenBridgeError
+
+ENGINES = ("auto", "mlx", "torch")
+BUDGET_VARIABLE = "QWENBRIDGE_MEMORY_GB"
+
+
+class Engine(NamedTuple):
+    name: str  # "mlx" or "torch"
+    why: str = ""  # why a Mac is not on MLX, and how to get there
+
+    def __str__(self) -> str:
+        return f"Engine: {self.name}. {self.why}".strip()
+
+
+def identity() -> tuple[str, str, str]:
+    """The system, the processor that Python was built for, and the kernel's version line."""
+    return platform.system(), platform.machine(), platform.version()
+
+
+def mlx_problem() -> str | None:
+    """What keeps MLX from loading, if anything."""
+    try:
+        importlib.import_module("..engine.runtime", __package__)
+    except (ImportError, OSError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def choose_engine(wanted: str) -> Engine:
+    if wanted not in ENGINES:
+        raise QwenBridgeError(f"There is no engine {wanted!r}. Choose one of: {', '.join(ENGINES)}.")
+    if wanted == "torch":
+        return torch_because("The loader's engine is set to torch; set it to auto for MLX.")
+    if wanted == "auto" and identity()[:2] != ("Darwin", "arm64"):
+        return torch_because("")
+    if (problem := mlx_problem()) is None:
+        return Engine("mlx")
+    if wanted == "auto":
+        return torch_because("")
+    raise QwenBridgeError(f"engine is mlx, but {_obstacle() or _missing_mlx(problem)} Or set engine to auto.")
+
+
+def torch_because(reason: str) -> Engine:
+    """The torch engine. A Mac is told what stands between it and MLX: the machine, or else `reason`."""
+    if identity()[0] != "Darwin":
+        return Engine("torch")
+    if obstacle := _obstacle():
+        return Engine("torch", obstacle)
+    problem = mlx_problem()
+    return Engine("torch", reason if problem is None else _missing_mlx(problem))
+
+
+def _obstacle() -> str | None:
+    system, processor, kernel = identity()
+    if system != "Darwin" or processor == "arm64":
+        return None
+    if "ARM64" in kernel:
+        return "MLX needs an arm64 Python, and this Intel one runs under Rosetta. Reinstall ComfyUI with an arm64 Python."
+    return "MLX needs Apple Silicon, and this Mac has an Intel processor."
+
+
+def _missing_mlx(problem: str) -> str:
+    package = "mlx" if identity()[0] == "Darwin" else '"mlx[cpu]"'
+    return f'MLX does not load ({problem}). Run "{sys.executable}" -m pip install -U {package} and restart ComfyUI.'
+
+
+def memory_budget() -> int:
+    """Bytes that MLX models may take: the user's figure, else Metal's recommended working set, else all memory."""
+    if text := os.environ.get(BUDGET_VARIABLE):
+        try:
+            gigabytes = float(text)
+        except ValueError:
+            gigabytes = math.nan
+        if not 0 < gigabytes < math.inf:
+            raise QwenBridgeError(f"{BUDGET_VARIABLE} is {text!r}. Set it to a number of gigabytes, such as 11.5.")
+        return int(gigabytes * 1e9)
+    from ..engine.runtime import recommended_working_set
+
+    return recommended_working_set() or int(psutil.virtual_memory().total)
