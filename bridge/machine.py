@@ -66,7 +66,9 @@ def _obstacle() -> str | None:
     if system != "Darwin" or processor == "arm64":
         return None
     if "ARM64" in kernel:
-        return "MLX needs an arm64 Python, and this Intel one runs under Rosetta. Reinstall ComfyUI with an arm64 Python."
+        return (
+            "MLX needs an arm64 Python, and this Intel one runs under Rosetta. Reinstall ComfyUI with an arm64 Python."
+        )
     return "MLX needs Apple Silicon, and this Mac has an Intel processor."
 
 

@@ -27,15 +27,15 @@ class MlxModule(torch.nn.Module):
 
     streamed = False  # whether each weight is read for its use and dropped again
 
-    def __init__(
-        self, build: Callable[[Any], Any], checkpoint: Checkpoint[Any], plan: Plan, nesting: str = ""
-    ) -> None:
+    def __init__(self, build: Callable[[Any], Any], checkpoint: Checkpoint[Any], plan: Plan, nesting: str = "") -> None:
         """`nesting` goes before each of the checkpoint's names, to give the name in core's own module."""
         from ..engine.resident import Resident
 
         super().__init__()
         self.checkpoint, self.plan, self.nesting = checkpoint, plan, nesting
-        self.resident = Resident(build, checkpoint, plan, comfy.model_management.throw_exception_if_processing_interrupted)
+        self.resident = Resident(
+            build, checkpoint, plan, comfy.model_management.throw_exception_if_processing_interrupted
+        )
         self.patches = EnginePatches({}, "", checkpoint)
         # When a loader leaves the graph, ComfyUI drops its models without unloading them.
         weakref.finalize(self, self.resident.unload).atexit = False

@@ -123,7 +123,9 @@ class EnginePatches(Mapping[str, "Patch"]):
         for key, entries in patches.items():
             name = key.removeprefix(prefix)
             active = [patch for patch in map(CorePatch._make, entries) if patch.strength or patch.model_strength != 1]
-            takes_branches = len(checkpoint.shape(name)) == 2 and name.endswith(".weight") and not name.endswith(_TABLES)
+            takes_branches = (
+                len(checkpoint.shape(name)) == 2 and name.endswith(".weight") and not name.endswith(_TABLES)
+            )
             # A kind such as DoRA depends on all that came before it, so that is merged with it.
             split = len(active)
             while takes_branches and split and _is_branch(active[split - 1]):

@@ -101,7 +101,7 @@ def translate(name: str, pattern: str, replacement: str) -> str | None:
     return replacement.replace("*", name[len(start) : len(name) - len(end)])
 
 
-def other_names_of(architecture: Architecture, module: str) -> Iterator[list[str]]:
+def other_names_of(architecture: Architecture | type[Architecture], module: str) -> Iterator[list[str]]:
     """Each other spelling of a module, as the names of its parts."""
     for pattern, others in architecture.other_names.items():
         if parts := [name for other in others if (name := translate(module, pattern, other))]:

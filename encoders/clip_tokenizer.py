@@ -184,6 +184,11 @@ def row_ids(tokens: Tokens) -> list[int]:
     return ids
 
 
+def row_length(tokens: Tokens) -> int:
+    """How many entries the one row has, with its padding."""
+    return len(_row_tokens(tokens))
+
+
 def row_images(tokens: Tokens) -> list[torch.Tensor]:
     """The images of the one row, each [1, H, W, C] in 0..1."""
     return [token["data"] for token in _row_tokens(tokens) if isinstance(token, dict)]

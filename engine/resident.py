@@ -26,7 +26,7 @@ class Resident(Generic[M]):
         self._runtime = Runtime(plan.precision, poll)
         self._kept: dict[str, Any] = {}
 
-    def load(self, patches: Mapping[str, Patch], on_tensor: Callable[[], None], streamed: bool = False) -> None:
+    def load(self, patches: Mapping[str, Patch], on_tensor: Callable[[], None], streamed: bool = False) -> M:
         """Build the model afresh, which drops all that it had cached, reading only what is not yet in memory."""
         self.model = None
         watchers = [on_tensor]
@@ -39,6 +39,7 @@ class Resident(Generic[M]):
         self.model = self._build(Weights(self.checkpoint, self.plan, self._runtime, patches, kept, tell))
         watchers.clear()  # what the model reads later is no part of loading
         release_cache()
+        return self.model
 
     @property
     def nbytes(self) -> int:

@@ -8,13 +8,21 @@ from .encode import Encode
 from .images import Images
 from .inspect import Inspect
 from .layout import LayoutBoxes
+from .loader import Loader
+from .lora import Lora
+from .sampler import Sampler
+from .text_encoder_loader import TextEncoderLoader
 from .tokenizer import Tokenizer
 
 NODES: list[type[io.ComfyNode]] = [
+    Loader,
+    TextEncoderLoader,
     Tokenizer,
+    Lora,
     Encode,
     Images,
     LayoutBoxes,
+    Sampler,
     Inspect,
 ]
 

@@ -63,6 +63,14 @@ def models():
 
 
 @pytest.fixture(scope="session")
+def files(models):
+    """Tiny files of every family in `models`, by family name."""
+    from support.files import write_files
+
+    return write_files(models)
+
+
+@pytest.fixture(scope="session")
 def server(models):
     """A real ComfyUI server with the pack and the probe nodes."""
     with ComfyServer(

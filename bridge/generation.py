@@ -1,0 +1,92 @@
+"""Text from the MLX text encoder, for core's Generate Text and for the prompt enhancer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from comfy.model_management import throw_exception_if_processing_interrupted
+from comfy.utils import ProgressBar
+
+from ..checkpoints import Checkpoint
+from ..checkpoints.qwen import TextEncoder
+from ..encoders.clip_tokenizer import Tokens, row_ids, row_images
+from ..errors import QwenBridgeError
+from ..families import PAD_ID, TURN_END_ID
+
+if TYPE_CHECKING:
+    from ..engine.token_sampler import Sampling
+
+STOP_IDS = (TURN_END_ID, PAD_ID)
+# Up to the 4B models, the embeddings double as the output head. The wider ones have a head of their own.
+WIDEST_TIED = 2560
+NO_HEAD = (
+    "{name} was saved without its output head, so it can encode prompts but not write text. "
+    "Use a file of the whole model, or a chat model in models/LLM."
+)
+
+
+def require_head(checkpoint: Checkpoint[TextEncoder]) -> None:
+    encoder = checkpoint.architecture
+    if not encoder.has_final_norm or not (encoder.has_head or encoder.decoder.width <= WIDEST_TIED):
+        raise QwenBridgeError(NO_HEAD.format(name=checkpoint.header.path.name))
+
+
+def write(
+    encoder: Any,
+    ids: Sequence[int],
+    max_tokens: int,
+    sampling: "Sampling",
+    on_token: Callable[[int], None],
+    images: Sequence[torch.Tensor] = (),
+) -> None:
+    """Hand `on_token` each token after `ids`, the one that ends the turn included. An image is one pad in `ids`."""
+    from ..engine import generation
+
+    require_head(encoder.checkpoint)
+    if images:
+        raise QwenBridgeError("The MLX CLIP writes from text alone. Disconnect the image.")
+    positions = np.arange(len(ids)).repeat(3).reshape(-1, 3)
+    with (
+        encoder.writing() as model,
+        closing(generation.generate(model, np.array(ids), positions, max_tokens, sampling)) as tokens,
+    ):
+        for token in tokens:
+            throw_exception_if_processing_interrupted()
+            on_token(token)
+            if token in STOP_IDS:
+                return
+
+
+def generate(
+    encoder: Any,
+    tokens: Tokens,
+    *,
+    do_sample: bool = True,
+    max_length: int = 256,
+    temperature: float = 1.0,
+    top_k: int = 50,
+    top_p: float = 0.95,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float | None = 0.0,
+    seed: int | None = None,
+) -> list[int]:
+    """What `CLIP.generate` asks of a text encoder, with its keywords and defaults."""
+    from ..engine.token_sampler import Sampling
+
+    if do_sample and repetition_penalty <= 0:
+        raise QwenBridgeError(f"repetition_penalty is {repetition_penalty}. Set it above 0; 1 turns it off.")
+    sampling = Sampling(
+        temperature if do_sample else 0, top_k, top_p, min_p, repetition_penalty, presence_penalty or 0, seed or 0
+    )
+    written: list[int] = []
+    progress = ProgressBar(max_length)
+
+    def keep(token: int) -> None:
+        written.append(token)
+        progress.update(1)
+
+    write(encoder, row_ids(tokens), max_length, sampling, keep, row_images(tokens))
+    return written

@@ -1,0 +1,127 @@
+"""From file names and settings to MODEL, CLIP and VAE. Every file is checked before any weights are read."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import comfy.sd
+import comfy.utils
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from ..checkpoints import Checkpoint
+from ..checkpoints.qwen import TextEncoder
+from ..checkpoints.vae import QwenImage21Vae
+from ..encoders.passthrough import passthrough_clip
+from ..errors import QwenBridgeError
+from ..families import FLUX2_KLEIN, Family
+from ..notices import notify
+from . import budget, companions, machine, mlx_clip, mlx_model, qwen_image_21_vae, torch_engine
+from .model_files import MODELS, NONE, TEXT_ENCODERS, VAES
+from .origin import ATTACHMENT, BRIDGES, Origin
+
+# Core names an encoder by its size, and LoRA keys start with that name. By family and hidden width.
+_OTHER_ENCODER_KEYS = {(FLUX2_KLEIN, 4096): "qwen3_8b"}
+
+
+class Loaded(NamedTuple):
+    model: ModelPatcher
+    clip: comfy.sd.CLIP
+    vae: comfy.sd.VAE
+
+
+def load(
+    model_name: str,
+    text_encoder_name: str = NONE,
+    vae_name: str = NONE,
+    engine: str = "auto",
+    quantize: str = "auto",
+    precision: str = "auto",
+    *,
+    vae_is_used: bool = False,
+) -> Loaded:
+    chosen = _engine(engine, quantize, precision)
+    checkpoint = companions.open_denoiser(MODELS.path(model_name))
+    architecture = checkpoint.architecture
+    family: Family = architecture.family
+    notify(f"{family.title}. {chosen}")
+    if note := checkpoint.header.metadata.get("qwenbridge.note"):
+        notify(note)
+
+    encoder_file = vae_file = None
+    if text_encoder_name != NONE and family.encoder is None:
+        notify(f"{family.title} reads token ids itself, so {text_encoder_name} is not loaded.")
+    elif text_encoder_name != NONE:
+        encoder_file = companions.open_encoder(TEXT_ENCODERS.path(text_encoder_name), family, architecture.text_width)
+    if vae_name != NONE and family.official_vae is None:
+        notify(f"{family.title} works on pixels, so {vae_name} is not loaded.")
+    elif vae_name != NONE:
+        vae_file = companions.open_vae(VAES.path(vae_name), family)
+    elif vae_is_used and family.official_vae is not None:
+        _refuse_missing_vae(family)
+
+    bridge = BRIDGES[family.name]
+    if chosen.name == "mlx":
+        plan = budget.choose_plan(checkpoint, quantize, precision, family.reserve_bytes)
+        model: ModelPatcher = mlx_model.load_model(bridge, checkpoint, plan)
+    else:
+        torch_engine.require_family(family)
+        model = torch_engine.load_model(bridge, checkpoint, precision)
+    origin = Origin(bridge, chosen, architecture.text_width, model_name, checkpoint.header.metadata, checkpoint)
+    model.set_attachments(ATTACHMENT, origin)
+    clip = _clip(family, encoder_file, chosen, quantize, precision) if encoder_file else passthrough_clip(family)
+    return Loaded(model, clip, _vae(family, vae_file, chosen, precision))
+
+
+def load_text_encoder(
+    text_encoder_name: str, family: Family, engine: str = "auto", quantize: str = "auto", precision: str = "auto"
+) -> comfy.sd.CLIP:
+    chosen = _engine(engine, quantize, precision)
+    checkpoint = companions.open_encoder(TEXT_ENCODERS.path(text_encoder_name), family)
+    notify(f"{family.title}. {chosen}")
+    if chosen.name == "torch":
+        torch_engine.require_family(family)
+        if precision not in ("auto", "float32"):
+            notify(f"ComfyUI computes text encoders in float32, so precision={precision} has no effect on torch.")
+    return _clip(family, checkpoint, chosen, quantize, precision)
+
+
+def _engine(engine: str, quantize: str, precision: str) -> machine.Engine:
+    budget.checked_settings(quantize, precision)
+    chosen = machine.choose_engine(engine)
+    if chosen.name == "torch" and quantize not in ("auto", "none"):
+        notify(f"quantize={quantize} is for MLX. On torch the weights stay as they are stored.")
+    return chosen
+
+
+def _clip(
+    family: Family, checkpoint: Checkpoint[TextEncoder], engine: machine.Engine, quantize: str, precision: str
+) -> comfy.sd.CLIP:
+    key = _OTHER_ENCODER_KEYS.get((family, checkpoint.architecture.decoder.width), family.token_key)
+    if engine.name == "mlx":
+        return mlx_clip.load_clip(family, key, checkpoint, quantize, precision)
+    return torch_engine.load_clip(family, key, checkpoint)
+
+
+def _vae(family: Family, checkpoint: Checkpoint[Any] | None, engine: machine.Engine, precision: str) -> comfy.sd.VAE:
+    if checkpoint is None:
+        return comfy.sd.VAE({"pixel_space_vae": torch.tensor(1.0)}) if family.official_vae is None else _NoVae(family)
+    if engine.name == "mlx" and isinstance(checkpoint.architecture, QwenImage21Vae):
+        return qwen_image_21_vae.load_vae(checkpoint, budget.mlx_precision(precision))
+    tensors, metadata = comfy.utils.load_torch_file(str(checkpoint.header.path), return_metadata=True)
+    vae = comfy.sd.VAE(tensors, metadata=metadata)
+    vae.throw_exception_if_invalid()
+    return vae
+
+
+def _refuse_missing_vae(family: Family) -> NoReturn:
+    raise QwenBridgeError(f"vae_name is none, and {family.title} needs a VAE here. Choose {family.official_vae}.")
+
+
+class _NoVae(comfy.sd.VAE):
+    """The loader's third output when no VAE was chosen. It says so when used."""
+
+    def __init__(self, family: Family) -> None:
+        super().__init__({"pixel_space_vae": torch.tensor(1.0)})
+        self.family = family
+
+    def throw_exception_if_invalid(self) -> NoReturn:
+        _refuse_missing_vae(self.family)

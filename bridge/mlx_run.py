@@ -1,0 +1,120 @@
+"""A sampling run on MLX: what cannot reach the model is refused, the job must fit, and its scratch memory goes after."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrapperExecutor
+from comfy.samplers import CFGGuider
+
+from ..checkpoints.memory import Plan, gigabytes, working_bytes
+from ..errors import QwenBridgeError
+from ..notices import notify
+from . import budget, machine
+from .family import Bridge, Entry, Options
+from .guard import picture_size
+from .mlx_module import MlxPatcher, refuse
+from .origin import origin_of
+
+# What nodes leave in a conditioning or in `transformer_options` for torch code to read, and what users know it as.
+_REFUSED_EXTRAS = {
+    "control": "ControlNet",
+    "gligen": "GLIGEN",
+    "attention_mask_img_shape": "A regional attention mask",
+    "unclip_conditioning": "CLIP vision conditioning",
+    "reference_latents_text_embeds": "Z-Image Omni conditioning",
+}
+_REFUSED_OPTIONS = {"rope_options": "ScaleROPE", "optimized_attention_override": "A replacement for attention"}
+
+
+def refuse_patches(bridge: Bridge, options: Options) -> None:
+    """Called before a run and again at each forward, since some nodes add their patches only while guiding."""
+    for key, title in _REFUSED_OPTIONS.items():
+        if options.get(key) is not None:
+            refuse(title)
+    patches = [(place, patch) for place, listed in options.get("patches", {}).items() for patch in listed]
+    for replacements in options.get("patches_replace", {}).values():
+        patches += [("a replaced block", patch) for patch in replacements.values()]
+    for place, patch in patches:
+        if not bridge.honours(patch):
+            node = getattr(patch, "__qualname__", type(patch).__name__).partition(".")[0]
+            is_control = "control" in node.lower() or "cnet" in node.lower()
+            refuse(f"ControlNet ({node})" if is_control else f"The patch {node} ({place})")
+
+
+def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **named: Any) -> Any:
+    """An OUTER_SAMPLE wrapper, inside the guard's."""
+    from ..engine.runtime import release_cache
+
+    guider = executor.class_obj
+    patcher: MlxPatcher = guider.model_patcher
+    bridge, options = origin_of(patcher).bridge, guider.model_options["transformer_options"]
+    entries = _entries_in_use(guider)
+    refuse_patches(bridge, options)
+    _refuse_extras(bridge, entries)
+    bridge.check_options(entries, options)
+    if patcher.object_patches.get("manual_cast_dtype") is not None:
+        notify("On MLX, ModelComputeDtype only rounds the inputs. The loader's precision sets the arithmetic.")
+
+    patcher.model.diffusion_model.working_bytes = _admit(patcher, bridge, entries, noise, options)
+    try:
+        return executor(noise, *args, **named)
+    finally:
+        if (model := patcher.module.resident.model) is not None:
+            spare = machine.memory_budget() - patcher.module.bytes_with(patcher.module.patches, patcher.module.plan)
+            # The VAE comes next, and takes about as much as a run does.
+            model.memo.end_run(spare - bridge.family.reserve_bytes if bridge.keeps_prefix(options) else 0)
+        release_cache()
+
+
+def _entries_in_use(guider: CFGGuider) -> list[Entry]:
+    """At cfg 1 the plain guider never evaluates the negative prompt."""
+    is_unguided = type(guider) is CFGGuider and math.isclose(guider.cfg, 1)
+    skips_negative = is_unguided and not guider.model_options.get("disable_cfg1_optimization")
+    return [
+        entry for name, entries in guider.conds.items() for entry in entries if not skips_negative or name != "negative"
+    ]
+
+
+def _refuse_extras(bridge: Bridge, entries: Sequence[Entry]) -> None:
+    pads_are_read = bridge.family.encoder is not None and bridge.family.encoder.padded_length > 0
+    for entry in entries:
+        for key, title in _REFUSED_EXTRAS.items():
+            if entry.get(key) is not None:
+                refuse(title)
+        if not pads_are_read and (mask := entry.get("attention_mask")) is not None and not mask.all():
+            refuse("A prompt with masked padding", "Remove the node that pads it")
+
+
+def _admit(patcher: MlxPatcher, bridge: Bridge, entries: Sequence[Entry], noise: torch.Tensor, options: Options) -> int:
+    """Make room for the job and return the bytes that it needs beside the weights, or refuse it."""
+    module, patches, family = patcher.module, patcher.engine_patches(), bridge.family
+    architecture = module.checkpoint.architecture
+    width, height = picture_size(family, noise)
+
+    def work(plan: Plan, shrink: float = 1) -> int:
+        target = round(width * height * shrink**2 / family.token_side**2)
+        return working_bytes(architecture, plan, *bridge.footprint(architecture, entries, target, options))
+
+    weights, room = module.bytes_with(patches, module.plan), machine.memory_budget()
+    if (need := weights + work(module.plan)) <= room:
+        budget.make_room(need, patcher.model)
+        return work(module.plan)
+
+    remedy = budget.fitting_setting(module.plan, lambda plan: module.bytes_with(patches, plan) + work(plan))
+    shrink = next((n / 8 for n in range(7, 1, -1) if weights + work(module.plan, n / 8) <= room), None)
+    if remedy is None and shrink is not None:
+        remedy = (
+            f"A picture of {' x '.join(str(max(32, int(side * shrink) // 32 * 32)) for side in (width, height))} fits."
+        )
+    if remedy is None:
+        least = module.bytes_with(patches, Plan("bfloat16", "4bit"))
+        remedy = (
+            f"With quantize set to 4bit in bfloat16 the weights take {gigabytes(least)}. Use that with fewer or "
+            "smaller references, a smaller picture or no LoRA, or use a smaller model."
+        )
+    raise QwenBridgeError(
+        f"This job needs about {gigabytes(need)} ({gigabytes(weights)} of weights, the rest for {width} x {height} "
+        f"and its prompts), and the machine has room for {gigabytes(room)}. {remedy}"
+    )

@@ -1,0 +1,135 @@
+"""Writes text with a Qwen3 or Qwen3-VL text encoder, one token at a time."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from .formats import Packed
+from .layers import rms_norm
+from .matrix import Dense, Encoded, Matrix
+from .qwen3 import Embedded, Ids
+from .runtime import Floats, Runtime
+from .text_encoder import Model
+from .token_sampler import Sampler, Sampling
+from .vision import see
+
+_LAST_ROW = slice(-1, None)
+_SPARE_ROWS = 256
+
+
+class KeyValueCache:
+    """One layer's attention over all rows so far. A new row is written in place, into room that grows by half."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.buffers: list[mx.array] = []  # keys and values, [1, key heads, room, head width] each
+        self._runtime = runtime
+        self._length = 0
+
+    def __call__(self, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        start = self._length
+        end = self._length = start + k.shape[2]
+        if not self.buffers:
+            self.buffers = [_with_room(rows, _SPARE_ROWS) for rows in (k, v)]
+            return self._runtime.attend(q, k, v, causal=True)
+        if end > self.buffers[0].shape[2]:
+            self.buffers = [_with_room(buffer, end // 2) for buffer in self.buffers]
+        keys, values = self.buffers
+        keys[:, :, start:end] = k
+        values[:, :, start:end] = v
+        return self._runtime.attend(q, keys[:, :, :end], values[:, :, :end])
+
+
+def _with_room(rows: mx.array, spare: int) -> mx.array:
+    return mx.pad(rows, [(0, 0), (0, 0), (0, spare), (0, 0)])
+
+
+@dataclass(frozen=True)
+class _TextRope:
+    """For one row of text, whose three positions are equal: a single fused operation, and no table from the host."""
+
+    position: int
+    theta: float
+
+    def __getitem__(self, rows: slice) -> "_TextRope":
+        return self
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.fast.rope(x, x.shape[-1], traditional=False, base=self.theta, scale=1, offset=self.position)
+
+
+class _Writer:
+    def __init__(self, model: Model) -> None:
+        self.runtime, self.decoder = model.runtime, model.decoder
+        self.caches = [KeyValueCache(model.runtime) for _ in range(len(model.decoder.layers))]
+        # Encoding needs none of these, so they are read for one reply and do not stay with the model.
+        weights = model.weights.streamed()
+        self.norm = rms_norm(weights, "model.norm", model.decoder.dimensions.eps)
+        self.embed_tokens = weights.linear("model.embed_tokens")
+        self.lm_head = weights.linear("lm_head") if model.architecture.has_head else self.embed_tokens
+
+    def read_prompt(self, embedded: Embedded, positions: Ids) -> mx.array:
+        """The logits after a prompt. Of the last layer, only the last row is needed."""
+        x, rope = embedded.rows, self.decoder.rope(positions)
+        for index, (layer, cache) in enumerate(zip(self.decoder.layers, self.caches, strict=True)):
+            if cache is self.caches[-1]:
+                x = layer(x, rope, cache, rows=_LAST_ROW)
+            else:
+                x = embedded.with_deepstack(layer(x, rope, cache), index)
+            self.runtime.settle(x, cache.buffers)
+        return self.lm_head(self.norm(x))
+
+    def read_token(self, token: mx.array, position: int) -> mx.array:
+        """The logits after `token` [1], which need not have been computed yet."""
+        (table,) = self.embed_tokens.matrices
+        x = _rows(table, token).astype(self.runtime.dtype)
+        rope = _TextRope(position, self.decoder.dimensions.theta)
+        for layer, cache in zip(self.decoder.layers, self.caches, strict=True):
+            x = layer(x, rope, cache)
+        return self.lm_head(self.norm(x))
+
+
+def _rows(table: Matrix, ids: mx.array) -> mx.array:
+    """Rows of a matrix in any number format, with no other row decoded."""
+
+    def picked(part: mx.array) -> mx.array:
+        return part[ids] if part.ndim == 2 else part
+
+    values = table.values
+    if isinstance(values, Dense):
+        values = Dense(values.weight[ids])
+    elif isinstance(values, Packed):
+        biases = None if values.biases is None else values.biases[ids]
+        values = replace(values, codes=values.codes[ids], scales=values.scales[ids], biases=biases)
+    else:
+        values = Encoded({role: picked(part) for role, part in values.parts.items()}, values.decoder)
+    return replace(table, values=values, factor=None if table.factor is None else picked(table.factor)).decode()
+
+
+def generate(
+    model: Model,
+    ids: Ids,
+    positions: Ids,
+    max_tokens: int,
+    sampling: Sampling,
+    images: tuple[Floats, Ids] | None = None,
+) -> Generator[int, None, None]:
+    """The tokens that follow `ids`, until the caller stops asking. Without an `lm_head`, the embeddings are the head.
+
+    `positions` is [T, 3], and `images` the pixel values and their grids.
+    """
+    vision = see(model.weights.at("model.visual"), model.architecture.tower, *images) if images else ()
+    writer, sampler = _Writer(model), Sampler(sampling)
+    token = sampler(writer.read_prompt(model.decoder.embed(ids, vision), positions))
+    mx.async_eval(token)
+    first_position = int(positions.max()) + 1
+    try:
+        # The next step is queued before a token is waited for, so the device works while Python builds and shows.
+        for position in range(first_position, first_position + max_tokens - 1):
+            following = sampler(writer.read_token(token, position))
+            mx.async_eval(following)
+            yield int(token.item())
+            token = following
+        yield int(token.item())
+    finally:
+        mx.synchronize()

@@ -1,0 +1,27 @@
+"""The three settings that both loaders have."""
+
+from comfy_api.latest import io
+
+from ..bridge.budget import PRECISIONS, QUANTIZE_CHOICES
+from ..bridge.machine import ENGINES
+
+
+def engine_inputs() -> list[io.Combo.Input]:
+    return [
+        io.Combo.Input(
+            "engine",
+            options=list(ENGINES),
+            tooltip="auto is MLX on Apple Silicon and ComfyUI's own torch models elsewhere.",
+        ),
+        io.Combo.Input(
+            "quantize",
+            options=list(QUANTIZE_CHOICES),
+            tooltip="Bits per weight on MLX. auto keeps the file as it is if that fits, else takes the most bits that "
+            "fit. No layer is ever widened. It has no effect on torch.",
+        ),
+        io.Combo.Input(
+            "precision",
+            options=list(PRECISIONS),
+            tooltip="The number type for the arithmetic. On MLX auto is bfloat16; try float16 on an M1 or M2.",
+        ),
+    ]

@@ -1,0 +1,64 @@
+"""The node that loads a model with its text encoder and VAE."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .. import demo
+from ..bridge.loading import load
+from ..bridge.model_files import MODELS, NONE, TEXT_ENCODERS, VAES
+from .base import CATEGORY, Node
+from .engine_inputs import engine_inputs
+
+_VAE_OUTPUT = 2
+
+
+class Loader(Node):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QwenBridgeLoader",
+            display_name="QwenBridge Loader",
+            category=CATEGORY,
+            description="Loads HiDream-O1, Z-Image, FLUX.2 klein or Qwen-Image 2.1 from the files that you already "
+            "have, on MLX or torch. The family and number format come from the file.",
+            has_intermediate_output=True,
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    options=[demo.NAME, *MODELS.names()],
+                    tooltip="A .safetensors file in models/diffusion_models or models/checkpoints. "
+                    "The built-in demo draws coloured shapes and needs no download.",
+                ),
+                io.Combo.Input(
+                    "text_encoder_name",
+                    options=[NONE, *TEXT_ENCODERS.names()],
+                    tooltip="A Qwen3 or Qwen3-VL file in models/text_encoders. HiDream-O1 needs none.",
+                ),
+                io.Combo.Input(
+                    "vae_name", options=[NONE, *VAES.names()], tooltip="A file in models/vae. HiDream-O1 needs none."
+                ),
+                *engine_inputs(),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="For QwenBridge Sampler or any stock sampler."),
+                io.Clip.Output(tooltip="The text encoder, or without one a CLIP that only tokenizes."),
+                io.Vae.Output(tooltip="The VAE. HiDream-O1's only converts pixels."),
+            ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, model_name: str, text_encoder_name: str, vae_name: str) -> bool | str:
+        return MODELS.problem(model_name) or TEXT_ENCODERS.problem(text_encoder_name) or VAES.problem(vae_name) or True
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        shelves = {"model_name": MODELS, "text_encoder_name": TEXT_ENCODERS, "vae_name": VAES}
+        return str([shelf.stamp(inputs.get(name)) for name, shelf in shelves.items()])
+
+    @classmethod
+    def run(cls, **settings: Any) -> io.NodeOutput:
+        link = [cls.hidden.unique_id, _VAE_OUTPUT]
+        vae_is_used = any(link in node["inputs"].values() for node in (cls.hidden.prompt or {}).values())
+        return io.NodeOutput(*load(**settings, vae_is_used=vae_is_used))

@@ -1,0 +1,49 @@
+"""The node that applies a LoRA and says what matched."""
+
+from typing import Any
+
+from comfy.model_patcher import ModelPatcher
+from comfy.sd import CLIP
+from comfy_api.latest import io
+
+from ..bridge.lora import apply_lora
+from ..bridge.model_files import LORAS
+from .base import CATEGORY, Node
+
+
+class Lora(Node):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QwenBridgeLora",
+            display_name="QwenBridge LoRA",
+            category=CATEGORY,
+            description="Applies a LoRA, LoKr, LoHa or DoRA in any trainer's naming, on MLX or torch, "
+            "and shows how many layers matched and which keys did not.",
+            has_intermediate_output=True,
+            inputs=[
+                io.Model.Input("model", tooltip="A model of one of the four families, from any loader."),
+                io.Clip.Input("clip", optional=True, tooltip="Connect it if the LoRA also changes the text encoder."),
+                io.Combo.Input("lora_name", options=LORAS.names(), tooltip="A .safetensors file in models/loras."),
+                io.Float.Input(
+                    "strength",
+                    default=1.0,
+                    min=-100.0,
+                    max=100.0,
+                    step=0.01,
+                    tooltip="1 is as trained, 0 is off, and a negative value reverses it.",
+                ),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="The model with the LoRA."),
+                io.Clip.Output(tooltip="The CLIP with the LoRA, if one is connected."),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        return str(LORAS.stamp(inputs.get("lora_name")))
+
+    @classmethod
+    def run(cls, model: ModelPatcher, lora_name: str, strength: float, clip: CLIP | None = None) -> io.NodeOutput:
+        return io.NodeOutput(*apply_lora(model, clip, LORAS.path(lora_name), strength))

@@ -1,0 +1,50 @@
+"""The node that loads a text encoder alone."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..bridge.loading import load_text_encoder
+from ..bridge.model_files import TEXT_ENCODERS
+from ..families import FAMILIES, Z_IMAGE, get_family
+from .base import CATEGORY, Node
+from .engine_inputs import engine_inputs
+
+
+class TextEncoderLoader(Node):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QwenBridgeTextEncoderLoader",
+            display_name="QwenBridge Text Encoder Loader",
+            category=CATEGORY,
+            description="Loads a Qwen3 or Qwen3-VL text encoder as a CLIP, on MLX or torch, "
+            "for use beside any other model loader.",
+            has_intermediate_output=True,
+            inputs=[
+                io.Combo.Input(
+                    "text_encoder_name", options=TEXT_ENCODERS.names(), tooltip="A file in models/text_encoders."
+                ),
+                io.Combo.Input(
+                    "family",
+                    options=list(FAMILIES),
+                    default=Z_IMAGE.name,
+                    tooltip="The model that will read the result. It sets the template and the layers. "
+                    "HiDream-O1 has no encoder.",
+                ),
+                *engine_inputs(),
+            ],
+            outputs=[io.Clip.Output(tooltip="For QwenBridge Encode, CLIP Text Encode or QwenBridge Enhance.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, text_encoder_name: str) -> bool | str:
+        return TEXT_ENCODERS.problem(text_encoder_name) or True
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        return str(TEXT_ENCODERS.stamp(inputs.get("text_encoder_name")))
+
+    @classmethod
+    def run(cls, text_encoder_name: str, family: str, engine: str, quantize: str, precision: str) -> io.NodeOutput:
+        return io.NodeOutput(load_text_encoder(text_encoder_name, get_family(family), engine, quantize, precision))
