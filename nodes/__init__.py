@@ -5,6 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 from .. import notices
 from .base import show_on_running_node
 from .encode import Encode
+from .enhance import Enhance
 from .images import Images
 from .inspect import Inspect
 from .layout import LayoutBoxes
@@ -24,6 +25,7 @@ NODES: list[type[io.ComfyNode]] = [
     LayoutBoxes,
     Sampler,
     Inspect,
+    Enhance,
 ]
 
 
