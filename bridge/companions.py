@@ -18,7 +18,8 @@ def open_denoiser(path: Path) -> Checkpoint[Any]:
     if not isinstance(checkpoint.architecture, Denoiser):
         titles = ", ".join(family.title for family in FAMILIES.values())
         raise QwenBridgeError(
-            f"{path.name} is {checkpoint.architecture.title}, not a diffusion model. As model_name, choose one of: {titles}."
+            f"{path.name} is {checkpoint.architecture.title}, not a diffusion model. "
+            f"As model_name, choose one of: {titles}."
         )
     return _mentioning_unused(checkpoint)
 

@@ -17,13 +17,13 @@ from ..errors import QwenBridgeError
 from ..families import HIDREAM_O1
 from ..notices import notify
 from .family import Bridge, Entry, Item
-from .hidream_o1_sequence import USE_ITS_CLIP, Context, checked_ids, read_contexts
+from .hidream_o1_context import USE_ITS_CLIP, Context, checked_ids, read_contexts
 from .hidream_o1_torch import Transformer
 
 if TYPE_CHECKING:
     from .origin import Origin
 
-_SEQUENCE = "sequence"  # in a prepared conditioning and among a forward's conds: its `Context`
+_CONTEXT = "prompt_context"  # in a prepared conditioning and among a forward's conds: its `Context`
 
 
 class HiDreamO1Model(model_base.HiDreamO1):
@@ -32,7 +32,7 @@ class HiDreamO1Model(model_base.HiDreamO1):
 
     def extra_conds(self, **entry: Any) -> dict[str, Any]:
         conds: dict[str, Any] = model_base.BaseModel.extra_conds(self, **entry)
-        return conds | {_SEQUENCE: comfy.conds.CONDConstant(entry[_SEQUENCE])}
+        return conds | {_CONTEXT: comfy.conds.CONDConstant(entry[_CONTEXT])}
 
 
 class HiDreamO1Config(supported_models.HiDreamO1):
@@ -54,7 +54,7 @@ class HiDreamO1Bridge(Bridge):
         return unet_config.get("image_model") == "hidream_o1"
 
     def engine_arguments(self, item: Item) -> tuple[Any, ...]:
-        context: Context = item.conds[_SEQUENCE]
+        context: Context = item.conds[_CONTEXT]
         arguments = item.latent, item.timestep, np.array(context.ids), context.positions(*item.latent.shape[1:])
         if context.pictures is None or (vision := context.pictures.references.vision) is None:
             return arguments
@@ -76,12 +76,12 @@ class HiDreamO1Bridge(Bridge):
         if origin.checkpoint is None:
             return
         for entry, context in zip(entries, read_contexts(entries, width, height), strict=True):
-            entry[_SEQUENCE] = context
+            entry[_CONTEXT] = context
             if origin.file_name == demo.NAME:
                 _mention_unknown_words(context.ids)
 
     def tokens(self, entry: Entry) -> tuple[int, int]:
-        context: Context = entry[_SEQUENCE]
+        context: Context = entry[_CONTEXT]
         grids = context.pictures.patch_grids if context.pictures else []
         return len(context.ids), sum(rows * columns for rows, columns in grids)
 

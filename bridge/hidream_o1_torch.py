@@ -9,7 +9,7 @@ from comfy.text_encoders.qwen3vl import Qwen3VLVisionModel
 
 from ..checkpoints.hidream_o1 import HiDreamO1
 from ..families import IMAGE_PAD_ID
-from .hidream_o1_sequence import Context, Pictures
+from .hidream_o1_context import Context, Pictures
 
 
 class _Tower(Qwen3VLVisionModel):
@@ -67,15 +67,15 @@ class Transformer(HiDreamO1Transformer):
             self.visual.features = ()
 
     def _forward(
-        self, x: torch.Tensor, timesteps: torch.Tensor, text: Any, options: Any, *, sequence: Context, **conds: Any
+        self, x: torch.Tensor, timesteps: torch.Tensor, text: Any, options: Any, *, prompt_context: Context, **_: Any
     ) -> torch.Tensor:
-        ids = torch.tensor(sequence.ids, device=x.device)
-        positions = torch.from_numpy(sequence.positions(*x.shape[-2:])).T[None].to(x.device)
+        ids = torch.tensor(prompt_context.ids, device=x.device)
+        positions = torch.from_numpy(prompt_context.positions(*x.shape[-2:])).T[None].to(x.device)
         inputs = {"input_ids": ids.expand(len(x), -1), "position_ids": positions, "ar_len": len(ids) - 1}
-        if sequence.pictures is None or self.visual is None:
+        if prompt_context.pictures is None or self.visual is None:
             return super()._forward(x, timesteps, text, options, **inputs)
 
-        references = self._references(sequence.pictures, x)
+        references = self._references(prompt_context.pictures, x)
         inputs |= references | {"ref_patches": references["ref_patches"].expand(len(x), -1, -1)}
         pads = (ids == IMAGE_PAD_ID).nonzero()[:, 0]
         layers = self.language_model.layers[: len(self.visual.deepstack_visual_indexes)]

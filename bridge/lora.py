@@ -121,7 +121,7 @@ def _spellings(kind: type[Architecture], key: str, shape: torch.Size) -> Iterato
 
 
 def _encoder_keys(encoder: torch.nn.Module) -> KeyMap:
-    targets = {}
+    targets: KeyMap = {}
     for key in encoder.state_dict():
         module = key.partition(".transformer.model.")[2].removesuffix(".weight")
         if module and key.endswith(".weight"):

@@ -56,9 +56,8 @@ class MlxEncoder(MlxModule):
         self.dtypes = {torch.float32}
         self._layers = self.use.layers
         self._recent: dict[tuple[Any, ...], Floats] = {}
-        self.streamed = (
-            size := weight_bytes(checkpoint, plan, self.held_names())
-        ) > RESIDENT_SHARE * machine.memory_budget()
+        size = weight_bytes(checkpoint, plan, self.held_names())
+        self.streamed = size > RESIDENT_SHARE * machine.memory_budget()
         form = "as stored" if plan.quantize == "none" else f"at most {plan.quantize}"
         stay = "read layer by layer for each prompt" if self.streamed else "kept in memory while there is room"
         notify(f"{checkpoint.name}: {form}, computed in {plan.precision}, {gigabytes(size)}, {stay}.")
@@ -113,7 +112,7 @@ class MlxEncoder(MlxModule):
     def _states(self, ids: NDArray[np.int64], layers: list[int], length: int, vision: VisionInput | None) -> "Floats":
         from ..engine.runtime import release_cache, to_numpy
 
-        model = self.resident.model
+        model = self.engine_model
         budget.make_room(
             self.bytes_with(self.patches, self.plan) + self._working_bytes(max(len(ids), length), vision), self
         )
@@ -149,7 +148,7 @@ class MlxEncoder(MlxModule):
         names = [name for name in self.checkpoint.tensors if not name.startswith("model.visual.")]
         if not self.streamed:
             budget.make_room(weight_bytes(self.checkpoint, self.plan, names) + WRITING_RESERVE, self)
-            yield self.resident.model
+            yield self.engine_model
             return
         plan = budget.choose_plan(self.checkpoint, self.quantize, self.plan.precision, WRITING_RESERVE, names)
         budget.make_room(weight_bytes(self.checkpoint, plan, names) + WRITING_RESERVE, self)

@@ -65,7 +65,7 @@ class MlxDenoiser(MlxModule):
             zip(_floats(x), timesteps.tolist(), _floats(context), strict=True)
         ):
             item = Item(latent, timestep, text, tuple(batch[index] for batch in references), conds, transformer_options)
-            velocities.append(to_numpy(self.resident.model(*self.bridge.engine_arguments(item))))
+            velocities.append(to_numpy(self.engine_model(*self.bridge.engine_arguments(item))))
             if not np.isfinite(velocities[-1]).all():
                 refuse_non_finite(f"at timestep {timestep:.4g} in {self.plan.precision}")
         return torch.from_numpy(np.stack(velocities)).to(x.device)

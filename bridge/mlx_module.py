@@ -4,6 +4,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import comfy.model_management
@@ -45,7 +46,7 @@ class MlxModule(torch.nn.Module):
     def _add_placeholder(self, name: str, tensor: torch.Tensor) -> None:
         parent: torch.nn.Module = self
         parts = name.split(".")
-        for part, following in zip(parts, parts[1:], strict=False):
+        for part, following in pairwise(parts):
             if part not in parent._modules:
                 parent.add_module(part, torch.nn.ModuleList() if following.isdigit() else torch.nn.Module())
             parent = parent.get_submodule(part)
@@ -54,6 +55,11 @@ class MlxModule(torch.nn.Module):
     def _apply(self, *args: Any, **options: Any) -> "MlxModule":
         """`.to(device)` has nothing to move."""
         return self
+
+    @property
+    def engine_model(self) -> Any:
+        """The family's `Model` from `engine/`, or None until ComfyUI loads it."""
+        return self.resident.model
 
     def held_names(self) -> list[str]:
         """The tensors that stay in memory while the model is loaded."""
@@ -104,7 +110,7 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
         return self.module.loaded_bytes()
 
     def load(self, device_to: torch.device | None = None, *args: Any, **options: Any) -> None:
-        if self.module.resident.model is None or self.model.current_weight_patches_uuid != self.patches_uuid:
+        if self.module.engine_model is None or self.model.current_weight_patches_uuid != self.patches_uuid:
             self.module.load(self.engine_patches())
         self.model.device = device_to
         self.model.model_loaded_weight_memory = self.loaded_size()

@@ -1,4 +1,4 @@
-"""A sampling run on MLX: what cannot reach the model is refused, the job must fit, and its scratch memory goes after."""
+"""A sampling run on MLX: what cannot reach the model is refused, the job must fit, and scratch memory is freed."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **nam
     try:
         return executor(noise, *args, **named)
     finally:
-        if (model := patcher.module.resident.model) is not None:
+        if (model := patcher.module.engine_model) is not None:
             spare = machine.memory_budget() - patcher.module.bytes_with(patcher.module.patches, patcher.module.plan)
             # The VAE comes next, and takes about as much as a run does.
             model.memo.end_run(spare - bridge.family.reserve_bytes if bridge.keeps_prefix(options) else 0)

@@ -1,4 +1,4 @@
-"""ComfyUI's weight patches, such as LoRAs: checked against the weights, and put in the forms that the engine applies."""
+"""ComfyUI's weight patches, such as LoRAs: checked against the weights, and put in the engine's forms."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,7 +58,7 @@ def check_patches(patches: Mapping[Any, Any], model: torch.nn.Module) -> None:
 def _weight_shape(model: torch.nn.Module, name: str) -> Shape:
     # From the module: a state dict holds quantised weights packed, and one that loads on demand has none yet.
     module, _, ending = name.rpartition(".")
-    layer = model.get_submodule(module)
+    layer: Any = model.get_submodule(module)
     if ending == "weight" and hasattr(layer, "in_features"):
         return layer.out_features, layer.in_features
     return tuple(getattr(layer, ending).shape)

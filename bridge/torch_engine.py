@@ -34,6 +34,7 @@ _ENCODERS = {
 }
 # Families that ComfyUI 0.30.0 lacks, and which core loads by itself: its class, its first version, its CLIP type.
 _HANDED_OVER = {QWEN_IMAGE_21: ("QwenImage21", "0.37.0", "QWEN_IMAGE")}
+_CORE_NAMES = {"lm_head.weight": "model.lm_head.weight"}  # where core's encoders differ from the files
 
 
 def require_family(family: Family) -> None:
@@ -101,21 +102,20 @@ def load_clip(
             disable_dynamic=disable_dynamic,
         )
         clip.patcher.cached_patcher_init = (_encoder_patcher, (family, key, checkpoint))
-    clip.cond_stage_model.__class__ = _adding_ids(type(clip.cond_stage_model), family)
+    clip.cond_stage_model.__class__ = _adding_ids(clip.cond_stage_model.__class__, family)
     _checking(clip.patcher)
     return clip
 
 
-_CORE_NAMES = {"lm_head.weight": "model.lm_head.weight"}
-
-
-def _encoder_patcher(*arguments: Any, disable_dynamic: bool) -> ModelPatcher:
-    family, key, checkpoint = arguments
+def _encoder_patcher(
+    family: Family, key: str, checkpoint: Checkpoint[TextEncoder], disable_dynamic: bool = False
+) -> ModelPatcher:
+    """How ComfyUI loads the encoder again, when a node needs it without dynamic memory management."""
     return load_clip(family, key, checkpoint, disable_dynamic).patcher
 
 
 def _checking(patcher: ModelPatcher) -> ModelPatcher:
-    patcher.__class__ = checking_patches(type(patcher))
+    patcher.__class__ = checking_patches(patcher.__class__)
     return patcher
 
 
@@ -131,6 +131,9 @@ def _adding_ids(encoder_class: Any, family: Family) -> type:
 def _state_dict(checkpoint: Checkpoint[Any]) -> dict[str, torch.Tensor]:
     """The file's tensors under core's names, each quantised layer with the marker that core's layers read."""
     in_file = comfy.utils.load_torch_file(str(checkpoint.header.path))
+    # An old scaled file asks for full-precision products by the size of its flag.
+    is_full_precision = any(key.endswith("scaled_fp8") and flag.numel() == 2 for key, flag in in_file.items())
+    defaults = {"full_precision_matrix_mult": True} if is_full_precision else {}
     tensors = {}
     for name, pieces in checkpoint.tensors.items():
         if not any(piece.description for piece in pieces):
@@ -139,10 +142,7 @@ def _state_dict(checkpoint: Checkpoint[Any]) -> dict[str, torch.Tensor]:
             continue
         stored, layer = _whole(checkpoint, name, pieces), name.removesuffix(".weight")
         tensors |= {f"{layer}.{role}": in_file[entry.name] for role, entry in stored.parts.items()}
-        # An old scaled file asks for full-precision products by the size of its flag.
-        flag = next((tensor for key, tensor in in_file.items() if key.endswith("scaled_fp8")), torch.empty(0))
-        description = {"full_precision_matrix_mult": True} if flag.numel() == 2 else {}
-        marker = json.dumps({**description, **stored.description}).encode()
+        marker = json.dumps({**defaults, **stored.description}).encode()
         tensors[f"{layer}.comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
     return tensors
 

@@ -51,14 +51,21 @@ _DEV = Recipe(
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("hidream_o1_full", HIDREAM_O1, "hidream_o1_image", 50, 5, schedules.hidream_o1_full, hidream_o1.unipc, 8),
+        Recipe(
+            "hidream_o1_full", HIDREAM_O1, "hidream_o1_image", 50, 5, schedules.hidream_o1_full, hidream_o1.unipc,
+            noise_scale=8,
+        ),
         _DEV,
-        replace(_DEV, name="hidream_o1_dev_2604", official_name="hidream_o1_image_dev_2604", noise_scale=8, noise_clip=8),
+        replace(
+            _DEV, name="hidream_o1_dev_2604", official_name="hidream_o1_image_dev_2604", noise_scale=8, noise_clip=8
+        ),
         Recipe("z_image_turbo", Z_IMAGE, "z_image_turbo", 8, 1, schedules.z_image, "res_multistep"),
         Recipe("z_image_base", Z_IMAGE, "z_image", 25, 4, schedules.z_image, "res_multistep"),
         Recipe("flux2_klein_distilled", FLUX2_KLEIN, "flux_2_klein_[49]b", 4, 1, schedules.flux2_klein),
         Recipe("flux2_klein_base", FLUX2_KLEIN, "flux_2_klein_base_[49]b", 20, 5, schedules.flux2_klein),
-        Recipe("flux2_klein_kv", FLUX2_KLEIN, "flux_2_klein_9b_kv", 4, 1, schedules.flux2_klein, caches_references=True),
+        Recipe(
+            "flux2_klein_kv", FLUX2_KLEIN, "flux_2_klein_9b_kv", 4, 1, schedules.flux2_klein, caches_references=True
+        ),
         Recipe("qwen_image_21", QWEN_IMAGE_21, "qwen_image_2_1", 40, 1, schedules.qwen_image_21),
         Recipe("qwen_image_21_turbo", QWEN_IMAGE_21, "qwen_image_2_1_turbo", 8, 1, schedules.QWEN_IMAGE_21_TURBO),
     )

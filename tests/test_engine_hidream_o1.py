@@ -1,46 +1,21 @@
 """HiDream-O1 on MLX against forwards recorded from the authors' code."""
 
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from qwenbridge.engine import hidream_o1
 from qwenbridge.engine.runtime import to_numpy
 from qwenbridge.engine.vision import see
-from support import tiny
 from support.compare import relative_error
 from support.engine import open_weights
+from support.hidream_o1 import CASES, DATA, picture, write_model
 
-DATA = Path(__file__).parent / "data" / "hidream-o1"
-CASES = json.loads((DATA / "cases.json").read_text("utf-8"))["forward"]
-
-
-@pytest.fixture(scope="module")
-def tensors():
-    rows = np.load(DATA / "embed_rows.npz")
-    table = torch.zeros(151936, 64, dtype=torch.bfloat16)
-    table[rows["ids"]] = torch.from_numpy(rows["rows"]).bfloat16()
-    return load_file(DATA / "weights.safetensors") | {"model.language_model.embed_tokens.weight": table}
-
-
-def saved(tensors, folder):
-    shutil.copy(DATA / "config.json", folder)
-    return open_weights(tiny.save(tensors, folder / "model.safetensors"))
+FORWARDS = CASES["forward"]
 
 
 @pytest.fixture(scope="module")
-def weights(tensors, tmp_path_factory):
-    return saved(tensors, tmp_path_factory.mktemp("authors"))
-
-
-def picture(patches, rows):
-    cells = patches.reshape(rows, -1, 3, 32, 32).transpose(2, 0, 3, 1, 4)
-    return cells.reshape(3, rows * 32, -1)
+def weights(tmp_path_factory):
+    return open_weights(write_model(tmp_path_factory.mktemp("authors") / "model.safetensors"))
 
 
 def signed(levels):
@@ -53,7 +28,7 @@ def vision_input(recorded):
 
 def prediction_error(model, case, expected="x_pred"):
     recorded = np.load(DATA / f"forward_{case}.npz")
-    rows, sigma = CASES[case]["height"] // 32, CASES[case]["sigma"]
+    rows, sigma = FORWARDS[case]["height"] // 32, FORWARDS[case]["sigma"]
     noisy = picture(recorded["z"], rows)
     # The recorded positions place each reference patch, so one strip stands for all the pictures.
     editing = ((picture(signed(recorded["ref_patches_u8"]), 1),), vision_input(recorded)) if case != "t2i" else ()
@@ -61,15 +36,15 @@ def prediction_error(model, case, expected="x_pred"):
     return relative_error(noisy - sigma * to_numpy(velocity), picture(recorded[expected], rows))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", FORWARDS)
 def test_a_forward_equals_the_authors(weights, case):
     model = hidream_o1.Model(weights)
     assert prediction_error(model, case) < 1e-5
     assert prediction_error(model, case) < 1e-5, "with the prefix kept"
 
 
-def test_a_file_without_deepstack_equals_the_authors_first_release(tensors, tmp_path):
-    weights = saved({name: tensor for name, tensor in tensors.items() if "deepstack" not in name}, tmp_path)
+def test_a_file_without_deepstack_equals_the_authors_first_release(tmp_path):
+    weights = open_weights(write_model(tmp_path / "model.safetensors", deepstack=False))
     assert weights.checkpoint.architecture.tower.deepstack_blocks == ()
     assert prediction_error(hidream_o1.Model(weights), "ref1", "x_pred_no_deepstack") < 1e-5
 
