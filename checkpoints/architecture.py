@@ -41,6 +41,11 @@ class Architecture(ABC):
     def shapes(self) -> dict[str, Shape]:
         """Every tensor that the model needs, by its name in ComfyUI's single files."""
 
+    @property
+    def fault(self) -> str | None:
+        """Why these dimensions cannot run, and the remedy, to follow the file's name."""
+        return None
+
     def is_resident(self, name: str) -> bool:
         """Whether a tensor stays in memory while the model is loaded."""
         return True

@@ -1,6 +1,7 @@
 """The number formats of ComfyUI's files, and which one each layer of a file is in."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,15 +10,17 @@ from ..errors import QwenBridgeError
 from .header import Entry, Header, Shape
 
 DEFAULT_ROTATION = 256
+_ROTATIONS = (4, 16, 64, 256, 1024, 4096)
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
     bits: int  # per weight, without scales
-    resident_bits: float  # per weight in MLX, with scales
     types: tuple[str, ...]  # that the weight may be stored as
     scales: tuple[str, ...] = ()  # tensors that must lie beside the weight
+    factor: str = "weight_scale"  # the one of them, if present, that multiplies the whole weight or each row
+    packed_group: int = 0  # inputs per scale where MLX multiplies by the bytes as they are; 0 where it cannot
     tiled_scale_group: int = 0  # inputs per block scale, where those are tiled; the weight is padded to a multiple
     always_rotated: bool = False
 
@@ -26,19 +29,22 @@ class Format:
         return self.bits >= 16
 
 
+_FLOAT_TYPES = ("F32", "BF16", "F16")
+_E4M3, _NIBBLES, _SCALE = ("F8_E4M3", "U8"), ("I8", "U8"), ("weight_scale",)
+
 FORMATS = {
     row.name: row
     for row in (
-        Format("float32", 32, 32, ("F32",)),
-        Format("bfloat16", 16, 16, ("BF16",)),
-        Format("float16", 16, 16, ("F16",)),
-        Format("float8_e4m3fn", 8, 8.25, ("F8_E4M3", "U8")),
-        Format("float8_e5m2", 8, 8, ("F8_E5M2", "U8")),
-        Format("mxfp8", 8, 8.25, ("F8_E4M3", "U8"), ("weight_scale",), tiled_scale_group=32),
-        Format("nvfp4", 4, 4.5, ("U8",), ("weight_scale", "weight_scale_2"), tiled_scale_group=16),
-        Format("int8_tensorwise", 8, 8.25, ("I8",), ("weight_scale",)),
-        Format("convrot_w4a4", 4, 4.25, ("I8", "U8"), ("weight_scale",), always_rotated=True),
-        Format("asym_w4a8_int8", 4, 4.5, ("I8", "U8"), ("weight_s_rel", "weight_s_channel"), always_rotated=True),
+        Format("float32", 32, ("F32",)),
+        Format("bfloat16", 16, ("BF16",)),
+        Format("float16", 16, ("F16",)),
+        Format("float8_e4m3fn", 8, _E4M3, packed_group=32),
+        Format("float8_e5m2", 8, ("F8_E5M2", "U8")),
+        Format("mxfp8", 8, _E4M3, _SCALE, factor="", packed_group=32, tiled_scale_group=32),
+        Format("nvfp4", 4, ("U8",), (*_SCALE, "weight_scale_2"), "weight_scale_2", 16, tiled_scale_group=16),
+        Format("int8_tensorwise", 8, ("I8",), _SCALE, packed_group=128),
+        Format("convrot_w4a4", 4, _NIBBLES, _SCALE, packed_group=128, always_rotated=True),
+        Format("asym_w4a8_int8", 4, _NIBBLES, ("weight_s_rel", "weight_s_channel"), factor="", always_rotated=True),
     )
 }
 
@@ -65,11 +71,12 @@ class Stored:
     rotation: int = 0  # length of the rotated runs in each row
     description: Mapping[str, Any] = field(default_factory=dict)  # in ComfyUI's terms; empty for a plain tensor
 
-
-def stored_tensors(header: Header, names: Mapping[str, str]) -> dict[str, Stored]:
-    """The format of each tensor in `names`, which maps names in the file to the same without the file's prefix."""
-    described = _described_layers(header)
-    return {name: _stored(header, header.entries[name], short, described) for name, short in names.items()}
+    @property
+    def is_packed(self) -> bool:
+        """Whether MLX can multiply by the stored bytes. Otherwise they are decoded for each product."""
+        group = self.format.packed_group
+        is_padded = math.prod(self.shape) * self.format.bits != 8 * self.parts["weight"].nbytes
+        return group > 0 and self.shape[-1] % max(group, 32) == 0 and not is_padded
 
 
 def is_companion(name: str) -> bool:
@@ -78,58 +85,82 @@ def is_companion(name: str) -> bool:
     return ending in _COMPANIONS or ending == "scaled_fp8"
 
 
-def _described_layers(header: Header) -> Mapping[str, Any]:
+def described_layers(header: Header) -> Mapping[str, Any]:
+    """Each layer's description in the file's metadata, which overrides its marker."""
     text = header.metadata.get("_quantization_metadata")
-    return _description(header, text, "the file").get("layers", {}) if text else {}
+    return _record(header, _parsed(header, text, "the file").get("layers"), "the file") if text else {}
 
 
-def _description(header: Header, text: str | bytes, subject: str) -> dict[str, Any]:
+def _parsed(header: Header, text: str | bytes, subject: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError):
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    return _record(header, value, subject)
+
+
+def _record(header: Header, value: Any, subject: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
         raise QwenBridgeError(
             f"{header.path.name} has a damaged quantisation record for {subject}. Download the file again."
-        ) from None
+        )
+    return value
 
 
-def _stored(header: Header, entry: Entry, short_name: str, described: Mapping[str, Any]) -> Stored:
-    layer = entry.name.removesuffix(".weight")
+def stored_tensor(header: Header, name: str, prefix: str, described: Mapping[str, Any]) -> Stored:
+    """The tensor that the file calls `name`. `prefix` is what the file puts before every name of the model."""
+    entry, layer = header.entries[name], name.removesuffix(".weight")
     parts = {"weight": entry} | {
         role: header.entries[f"{layer}.{ending}"]
         for ending, role in _COMPANIONS.items()
         if f"{layer}.{ending}" in header.entries
     }
-    marker = parts.pop("comfy_quant", None)
-    short_layer = short_name.removesuffix(".weight")
-    spellings = (layer, short_layer, f"model.diffusion_model.{short_layer}")
-    description = next((described[name] for name in spellings if name in described), None)
-    if description is None and marker is not None:
-        description = _description(header, header.read(marker).tobytes(), layer)
-    if description is None:
-        if entry.dtype not in _PLAIN:
-            raise _unreadable(header, layer, f"holds {entry.dtype} numbers with no record of their format")
-        # The old scaled form is a plain fp8 tensor with a scale beside it.
-        description = {"format": _PLAIN[entry.dtype].name} if "weight_scale" in parts else {}
+    marker, bare = parts.pop("comfy_quant", None), layer.removeprefix(prefix)
+    if listed := [each for each in (layer, bare, f"model.diffusion_model.{bare}") if each in described]:
+        description = _record(header, described[listed[0]], layer)
+    elif marker is not None:
+        description = _parsed(header, header.read(marker).tobytes(), layer)
+    elif entry.dtype not in _PLAIN:
+        raise unreadable(header, layer, f"holds {entry.dtype} numbers with no record of their format")
+    elif "weight_scale" in parts:  # the old scaled form
+        description = {"format": _PLAIN[entry.dtype].name}
+    else:
+        return Stored(_PLAIN[entry.dtype], entry.shape, parts)
 
-    format_name = description.get("format") if description else _PLAIN[entry.dtype].name
-    if format_name not in FORMATS:
-        raise _unreadable(header, layer, f"is in the number format {format_name!r}, which QwenBridge does not know")
-    row = FORMATS[format_name]
+    if (row := FORMATS.get(str(description.get("format")))) is None:
+        cause = f"is in the number format {description.get('format')!r}, which QwenBridge does not know"
+        raise unreadable(header, layer, cause)
     if entry.dtype not in row.types:
-        raise _unreadable(header, layer, f"is marked {row.name} but holds {entry.dtype} numbers")
-    if missing := [scale for scale in row.scales if scale not in parts]:
-        raise _unreadable(header, layer, f"is {row.name} but has no {missing[0]}")
-
+        raise unreadable(header, layer, f"is marked {row.name} but holds {entry.dtype} numbers")
     shape = (*entry.shape[:-1], entry.shape[-1] * 2) if row.bits == 4 else entry.shape
-    options = {**(description.get("params") or {}), **description}
-    rotated = row.always_rotated or options.get("convrot", False)
-    rotation = int(options.get("convrot_groupsize", DEFAULT_ROTATION)) if rotated else 0
-    if rotated and (rotation not in (4**power for power in range(1, 8)) or shape[-1] % rotation):
-        raise _unreadable(header, layer, f"is rotated in runs of {rotation}, no power of 4 that divides {shape[-1]}")
-    return Stored(row, shape, parts, rotation, description)
+    if fault := _scale_fault(row, shape, parts):
+        raise unreadable(header, layer, f"is {row.name} but has {fault}")
+
+    options = _record(header, description.get("params") or {}, layer) | description
+    rotation = options.get("convrot_groupsize", DEFAULT_ROTATION)
+    if not (row.always_rotated or options.get("convrot")):
+        rotation = 0
+    elif rotation not in _ROTATIONS or shape[-1] % rotation:
+        raise unreadable(header, layer, f"is rotated in runs of {rotation!r}, no power of 4 that divides {shape[-1]}")
+    return Stored(row, shape, parts, int(rotation), description)
 
 
-def _unreadable(header: Header, layer: str, cause: str) -> QwenBridgeError:
+def _scale_fault(row: Format, shape: Shape, parts: Mapping[str, Entry]) -> str | None:
+    """Scales of another form belong to another format, and would give noise."""
+    if missing := [scale for scale in row.scales if scale not in parts]:
+        return f"no {missing[0]}"
+    rows, fits = shape[0], {}
+    if factor := parts.get(row.factor):
+        by_row = ((rows,), (rows, 1)) if len(shape) == 2 else ()
+        fits[row.factor] = factor.dtype in _FLOAT_TYPES and (math.prod(factor.shape) == 1 or factor.shape in by_row)
+    if row.tiled_scale_group:
+        tiles = math.ceil(rows / 128) * math.ceil(shape[-1] / row.tiled_scale_group / 4)
+        fits["weight_scale"] = parts["weight_scale"].nbytes == 512 * tiles and shape[-1] % row.tiled_scale_group == 0
+    wrong = [role for role, fit in fits.items() if not fit]
+    return f"a {wrong[0]} of {parts[wrong[0]].dtype} {list(parts[wrong[0]].shape)}" if wrong else None
+
+
+def unreadable(header: Header, layer: str, cause: str) -> QwenBridgeError:
     return QwenBridgeError(
         f"In {header.path.name}, {layer} {cause}. Use the model's bf16 file, or one in "
         f"{', '.join(name for name, row in FORMATS.items() if not row.is_dense)}."

@@ -6,6 +6,7 @@ numpy has no bfloat16, and neither reads single rows or says why a download is b
 
 import json
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,8 @@ class Header:
         """A tensor in its storage type. It is mapped, so only the parts that are used leave the disk."""
         if not self.path.is_file() or file_stamp(self.path) != self.stamp:
             raise QwenBridgeError(f"{self.path.name} has changed or gone since it was loaded. Run the workflow again.")
+        if entry.nbytes == 0:  # which cannot be mapped
+            return np.empty(0, STORAGE_TYPES[entry.dtype])
         flat = np.memmap(self.path, STORAGE_TYPES[entry.dtype], "r", entry.offset, (math.prod(entry.shape),))
         return np.asarray(flat).reshape(entry.shape)
 
@@ -78,7 +81,7 @@ def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         start = file.read(256)
         length = int.from_bytes(start[:8], "little")
-        if length > MAX_HEADER_BYTES:
+        if length > MAX_HEADER_BYTES or start[8:9] not in (b"{", b""):
             opening = start.lstrip(b"\xef\xbb\xbf \t\r\n")
             causes = (cause for magic, cause in _IMPOSTORS.items() if opening.startswith(magic))
             raise QwenBridgeError(f"{path.name} {next(causes, f'is not a safetensors file. {_DOWNLOAD_AGAIN}')}")
@@ -87,11 +90,11 @@ def read_header(path: Path) -> Header:
         text = file.read(length)
     try:
         table = json.loads(text)
-        metadata = dict(table.pop("__metadata__", None) or {})
+        metadata = {key: str(value) for key, value in (table.pop("__metadata__", None) or {}).items()}
         entries = {name: _entry(path, name, fields, 8 + length) for name, fields in table.items()}
     except QwenBridgeError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise QwenBridgeError(f"{path.name} has a damaged header. {_DOWNLOAD_AGAIN}") from None
     _require_length(path, size, max((entry.offset + entry.nbytes for entry in entries.values()), default=0))
     return Header(path, entries, metadata, stamp)
@@ -103,8 +106,8 @@ def _entry(path: Path, name: str, fields: Mapping[str, Any], data_start: int) ->
             f"{path.name} stores {name} as {fields['dtype']}, a type that QwenBridge does not read. "
             "Use the model's bf16, fp8 or int8 file."
         )
-    start, end = map(int, fields["data_offsets"])
-    entry = Entry(name, fields["dtype"], tuple(map(int, fields["shape"])), data_start + start)
+    start, end = map(operator.index, fields["data_offsets"])
+    entry = Entry(name, fields["dtype"], tuple(map(operator.index, fields["shape"])), data_start + start)
     if min((start, *entry.shape)) < 0 or end - start != entry.nbytes:
         raise ValueError(name)
     return entry

@@ -46,6 +46,10 @@ class HiDreamO1(Denoiser):
             | linear("final_layer2.linear", PATCH_VALUES, self.width, bias=True)
         )
 
+    @property
+    def fault(self) -> str | None:
+        return self.tower.fault if self.tower else None
+
     def is_resident(self, name: str) -> bool:
         return not name.startswith(("visual.", "language_model.embed_tokens."))
 

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +13,7 @@ from ..families import FAMILIES
 from .architecture import Architecture, translate
 from .flux2_klein import Flux2Klein
 from .flux_vae import FluxVae
-from .formats import Stored, is_companion, stored_tensors
+from .formats import Stored, described_layers, is_companion, stored_tensor, unreadable
 from .header import Header, Shape, read_header
 from .hidream_o1 import HiDreamO1
 from .lookalikes import lookalike
@@ -31,7 +32,7 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
     FluxVae,
     QwenImage21Vae,
 )
-PREFIXES = ("model.diffusion_model.", "diffusion_model.", "", "model.")
+PREFIXES = ("model.diffusion_model.", "diffusion_model.", "", "model.", "model.model.", "net.")
 
 A = TypeVar("A", bound=Architecture, covariant=True)
 
@@ -75,6 +76,8 @@ def open_checkpoint(path: Path) -> Checkpoint[Any]:
     header = read_header(path)
     if other := lookalike(name for name in header.entries if not name.startswith("text_encoders.")):
         raise UnknownFileError(path, other)
+    if packed := next((name for name in header.entries if name.endswith(".qweight")), None):
+        raise unreadable(header, packed, "is packed for Nunchaku, AWQ or GPTQ")
     for kind in ARCHITECTURES:
         for prefix in PREFIXES:
             sources = _sources(header, prefix, kind)
@@ -104,26 +107,61 @@ def _usual_name(name: str, kind: type[Architecture]) -> tuple[str, int]:
     return module + dot + ending, 0
 
 
+@dataclass(frozen=True, eq=False)
+class _Shapes(Mapping[str, Shape]):
+    """Looks at a tensor only when asked, since those that the model has no use for may be of any type."""
+
+    names: Mapping[str, Any]
+    parts: Callable[[str], tuple[Stored, ...]]
+
+    def __getitem__(self, name: str) -> Shape:
+        return _joined_shape(self.parts(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
 def _checked(header: Header, prefix: str, kind: type[Architecture], sources: dict[str, list[str]]) -> Checkpoint[Any]:
-    # Other tensors may be counters or flags of any type, which have no number format.
-    weights = {usual: names for usual, names in sources.items() if header.entries[names[0]].shape}
-    stored = stored_tensors(header, {name: name.removeprefix(prefix) for names in weights.values() for name in names})
-    found = {usual: tuple(stored[name] for name in names) for usual, names in weights.items()}
+    described = described_layers(header)
+
+    @cache
+    def parts(usual: str) -> tuple[Stored, ...]:
+        for name in sources[usual]:
+            if not all(header.entries[name].shape or (0,)):
+                raise _incomplete(header, f"has no rows in {name}")
+        found = tuple(stored_tensor(header, name, prefix, described) for name in sources[usual])
+        if len({part.shape[1:] for part in found}) > 1:
+            raise _incomplete(header, f"has parts of {usual} that differ in width")
+        return found
+
     try:
-        architecture = kind.from_shapes({name: _joined_shape(parts) for name, parts in found.items()}, _config(header))
+        architecture = kind.from_shapes(_Shapes(sources, parts), _config(header))
     except KeyError as error:
         raise _incomplete(header, f"has no tensor {error.args[0]}") from None
+    except QwenBridgeError:
+        raise
+    except (ValueError, IndexError):
+        raise _incomplete(header, f"has the tensor names of a {kind.role} but not its shapes") from None
+    if fault := architecture.fault:
+        raise QwenBridgeError(f"{header.path.name} {fault}")
 
     tensors = {}
     for name, shape in architecture.shapes().items():
-        if name not in found:
+        if name not in sources:
             raise _incomplete(header, f"looks like {architecture.title} but has no tensor {name}")
-        tensors[name] = _without_padding(found[name], shape)
+        tensors[name] = _without_padding(parts(name), shape)
         if (actual := _joined_shape(tensors[name])) != shape:
             raise _incomplete(
                 header, f"looks like {architecture.title} but {name} is {list(actual)}, not {list(shape)}"
             )
     unused = tuple(name for name in sources if name not in tensors and not name.startswith(kind.harmless))
+    for layer, _, ending in (name.rpartition(".") for name in unused):
+        # Such as the block scales in Qwen's own FP8 files. Without them the weight means something else.
+        if not all(part.format.is_dense for part in tensors.get(f"{layer}.weight", ())):
+            raise unreadable(header, layer, f"is quantised with a {ending}, which QwenBridge does not know")
     return Checkpoint(header, architecture, tensors, unused)
 
 

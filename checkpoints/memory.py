@@ -45,13 +45,20 @@ def weight_bytes(
 
 
 def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
-    count = math.prod(stored.shape)
+    count, row = math.prod(stored.shape), stored.format
+    if count == stored.shape[-1]:  # a norm, bias or pad token
+        return count * plan.activation_size
     bits = plan.narrowed_bits(name, stored)
-    if dense or len(stored.shape) != 2 or (bits is None and stored.format.is_dense):
+    if dense or len(stored.shape) != 2 or (bits is None and row.is_dense):
         return count * plan.weight_size
+    sizes = {role: entry.nbytes for role, entry in stored.parts.items() if role != "input_scale"}
     if bits is not None:
-        return count * bits // 8 + 2 * plan.weight_size * count // GROUP
-    return int(count * stored.format.resident_bits / 8)
+        return count * bits // 8 + 2 * plan.weight_size * count // GROUP + sizes.get("pre_quant_scale", 0)
+    if row.tiled_scale_group:  # the tiles' padding goes
+        sizes["weight_scale"] = sizes["weight"] * 8 // row.bits // row.tiled_scale_group
+    elif stored.is_packed:  # MLX wants scales where the file has none: a byte for fp8, a scale and a bias for integers
+        sizes["groups"] = count // row.packed_group * (2 * plan.weight_size if "I8" in row.types else 1)
+    return sum(sizes.values())
 
 
 def working_bytes(architecture: Denoiser, plan: Plan, tokens: int, cached_values: int = 0) -> int:

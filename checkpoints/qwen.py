@@ -9,6 +9,13 @@ from .header import Shape
 
 QWEN3_THETA = 1e6
 QWEN3_VL_THETA = 5e6
+_SMALL_TOWER_DEEPSTACK = {24: (5, 11, 17)}  # by depth: Qwen3-VL 2B and 4B
+
+
+def _section(config: Mapping[str, Any], name: str, width: int) -> Mapping[str, Any]:
+    """Model folders hold many files, so a config.json of another width is another model's."""
+    section = config.get(name)
+    return section if isinstance(section, dict) and section.get("hidden_size", width) == width else {}
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,11 @@ class Decoder:
 
     @classmethod
     def from_shapes(cls, shapes: Shapes, prefix: str, config: Mapping[str, Any], theta: float) -> "Decoder":
-        text = config.get("text_config", {})
-        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
         layer = f"{prefix}.layers.0"
         (head_width,) = shapes[f"{layer}.self_attn.q_norm.weight"]
         mlp_width, width = shapes[f"{layer}.mlp.gate_proj.weight"]
+        text = _section(config, "text_config", width)
+        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
         return cls(
             width=width,
             mlp_width=mlp_width,
@@ -77,23 +84,29 @@ class Tower:
     def from_shapes(cls, shapes: Shapes, prefix: str, config: Mapping[str, Any]) -> "Tower | None":
         if not any(name.startswith(f"{prefix}.") for name in shapes):
             return None
-        vision = config.get("vision_config", {})
         positions, width = shapes[f"{prefix}.pos_embed.weight"]
+        vision, depth = _section(config, "vision_config", width), count_blocks(shapes, f"{prefix}.blocks")
+        released = _SMALL_TOWER_DEEPSTACK.get(depth, cls.deepstack_blocks)
         has_deepstack = count_blocks(shapes, f"{prefix}.deepstack_merger_list") > 0
         return cls(
             width=width,
             mlp_width=shapes[f"{prefix}.blocks.0.mlp.linear_fc1.bias"][0],  # a quantised weight may be padded
-            depth=count_blocks(shapes, f"{prefix}.blocks"),
+            depth=depth,
             heads=int(vision.get("num_heads", cls.heads)),
             patch=shapes[f"{prefix}.patch_embed.proj.weight"][-1],
             positions=positions,
-            deepstack_blocks=tuple(vision.get("deepstack_visual_indexes", cls.deepstack_blocks)) * has_deepstack,
+            deepstack_blocks=tuple(vision.get("deepstack_visual_indexes", released)) * has_deepstack,
         )
 
     @property
-    def is_consistent(self) -> bool:
-        """False where the released model's head count or deepstack blocks cannot be this tower's."""
-        return self.width % (4 * self.heads) == 0 and all(block < self.depth for block in self.deepstack_blocks)
+    def fault(self) -> str | None:
+        """Where the released model's head count or deepstack blocks cannot be this tower's."""
+        if self.heads > 0 and self.width % (4 * self.heads) == 0 and max(self.deepstack_blocks, default=0) < self.depth:
+            return None
+        return (
+            f"has a vision tower of width {self.width} with {self.depth} blocks, which {self.heads} heads and the "
+            f"deepstack blocks {list(self.deepstack_blocks)} do not fit. Put the model's own config.json beside it."
+        )
 
     def shapes(self, output_width: int) -> dict[str, Shape]:
         merged = self.width * self.merge**2
@@ -152,6 +165,10 @@ class TextEncoder(Architecture):
             | (under("model.visual", self.tower.shapes(self.decoder.width)) if self.tower else {})
             | (linear("lm_head", self.decoder.vocabulary, self.decoder.width) if self.has_head else {})
         )
+
+    @property
+    def fault(self) -> str | None:
+        return self.tower.fault if self.tower else None
 
     def is_resident(self, name: str) -> bool:
         return name.startswith("model.layers.")

@@ -41,12 +41,10 @@ class Packed:
 
 @dataclass(frozen=True)
 class Codec:
-    """weight = decode(parts) * parts[factor], then rotated. `pack` holds the same numbers as `decode` gives."""
+    """weight = decode(parts) * the format's factor, then rotated. `pack` holds the same numbers as `decode` gives."""
 
     decode: Callable[[Parts], mx.array]
     pack: Callable[[Parts, mx.Dtype], Packed] | None = None
-    pack_multiple: int = 32  # of inputs; a layer of another width is decoded for each product
-    factor: str = "weight_scale"
 
 
 def _bytes(parts: Parts, role: str = "weight") -> mx.array:
@@ -129,11 +127,11 @@ CODECS = {
     "float16": _AS_STORED,
     "float8_e4m3fn": Codec(lambda parts: _e4m3(_bytes(parts)), _pack_e4m3),
     "float8_e5m2": Codec(_e5m2),
-    "mxfp8": Codec(_mxfp8, _pack_mxfp8, factor=""),
-    "nvfp4": Codec(_nvfp4, _pack_nvfp4, factor="weight_scale_2"),
-    "int8_tensorwise": Codec(lambda parts: parts["weight"], _pack_signed(8, 0x80), pack_multiple=128),
-    "convrot_w4a4": Codec(_w4a4, _pack_signed(4, 0x88), pack_multiple=128),
-    "asym_w4a8_int8": Codec(_w4a8, factor=""),
+    "mxfp8": Codec(_mxfp8, _pack_mxfp8),
+    "nvfp4": Codec(_nvfp4, _pack_nvfp4),
+    "int8_tensorwise": Codec(lambda parts: parts["weight"], _pack_signed(8, 0x80)),
+    "convrot_w4a4": Codec(_w4a4, _pack_signed(4, 0x88)),
+    "asym_w4a8_int8": Codec(_w4a8),
 }
 
 

@@ -1,7 +1,7 @@
 """One weight matrix in memory, at the size it was stored or narrowed to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -67,24 +67,26 @@ class Matrix:
 
 def as_stored(stored: Stored, parts: Parts) -> Matrix:
     """A tensor of any format and rank, nothing converted yet."""
-    codec = CODECS[stored.format.name]
+    decode, factor = CODECS[stored.format.name].decode, stored.format.factor
     crop = (slice(stored.shape[0]), slice(stored.shape[-1])) if stored.format.tiled_scale_group else ()
-    values = Encoded(parts, lambda parts: codec.decode(parts)[crop])
-    return Matrix(values, stored.shape, parts.get(codec.factor), stored.rotation, parts.get("pre_quant_scale"))
+
+    def scaled(parts: Parts) -> mx.array:
+        # Before any cast: e5m2's own numbers reach 57,344, and their sums would overflow float16.
+        return (decode(parts) * parts[factor] if factor in parts else decode(parts))[crop]
+
+    encoded = {role: part for role, part in parts.items() if role != "pre_quant_scale"}
+    return Matrix(Encoded(encoded, scaled), stored.shape, None, stored.rotation, parts.get("pre_quant_scale"))
 
 
 def for_products(stored: Stored, parts: Parts, bits: int | None, dtype: mx.Dtype) -> Matrix:
     """A matrix in the form to keep: narrowed to `bits` if given, else at its stored size."""
-    matrix = as_stored(stored, parts)
-    codec = CODECS[stored.format.name]
-    values = matrix.values
-    is_padded = stored.parts["weight"].shape != (stored.shape[0], stored.shape[1] * min(stored.format.bits, 8) // 8)
+    matrix, pack = as_stored(stored, parts), CODECS[stored.format.name].pack
     if bits is not None:
-        # Scale and rotation stay outside, so a rotated layer keeps its advantage.
-        codes, scales, biases = mx.quantize(values.decode().astype(dtype), GROUP, bits)
-        values = Packed(codes, scales, biases, GROUP, bits)
-    elif stored.format.is_dense:
-        values = Dense(values.decode().astype(dtype))
-    elif codec.pack is not None and stored.shape[1] % codec.pack_multiple == 0 and not is_padded:
-        values = codec.pack(parts, dtype)
-    return Matrix(values, matrix.shape, matrix.factor, matrix.rotation, matrix.input_scale)
+        # The rotation stays outside, so a rotated layer keeps its advantage.
+        codes, scales, biases = mx.quantize(matrix.values.decode().astype(dtype), GROUP, bits)
+        return replace(matrix, values=Packed(codes, scales, biases, GROUP, bits))
+    if stored.format.is_dense:
+        return replace(matrix, values=Dense(matrix.values.decode().astype(dtype)))
+    if pack is not None and stored.is_packed:
+        return replace(matrix, values=pack(parts, dtype), factor=parts.get(stored.format.factor))
+    return matrix
