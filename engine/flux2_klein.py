@@ -12,6 +12,7 @@ from .layers import (
     Attention,
     KeysValues,
     TimeEmbedding,
+    add_gated,
     after,
     compact,
     heads,
@@ -47,8 +48,9 @@ class Stream:
 
     def finish(self, x: mx.array, attended: mx.array, modulation: Modulation) -> mx.array:
         gate, mlp_shift, mlp_scale, mlp_gate = modulation[2:]
-        x = x + gate * self.proj(attended)
-        return x + mlp_gate * self.mlp_out(swiglu(*mx.split(self.mlp_in(modulated(x, mlp_scale, mlp_shift)), 2, -1)))
+        x = add_gated(x, gate, self.proj(attended))
+        hidden = swiglu(*mx.split(self.mlp_in(modulated(x, mlp_scale, mlp_shift)), 2, axis=-1))
+        return add_gated(x, mlp_gate, self.mlp_out(hidden))
 
 
 class DoubleBlock:
@@ -87,7 +89,7 @@ class SingleBlock:
         q, keys_values, mlp = self.project(x, modulation, rope)
         attended = attention(rope[rows](self.query_norm(heads(q[rows]))), *keys_values)
         mixed = mx.concatenate([attended, swiglu(*mx.split(mlp[rows], 2, axis=-1))], axis=-1)
-        return x[rows] + modulation[2] * self.linear2(mixed)
+        return add_gated(x[rows], modulation[2], self.linear2(mixed))
 
 
 class Model:
@@ -174,4 +176,4 @@ class Model:
         positions: list[NDArray[np.int64]] = [np.arange(text_length)[:, None] * np.array([0, 0, 0, 1])]
         for number, (rows, columns) in enumerate(sizes):
             positions.append(np.pad(grid(number * REFERENCE_SPACING, rows, columns), ((0, 0), (0, 1))))
-        return axial_rope(np.concatenate(positions), ROPE_AXES, ROPE_THETA, self.runtime)
+        return axial_rope(np.concatenate(positions), ROPE_AXES, ROPE_THETA)

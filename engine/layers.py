@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES
-from .runtime import Runtime
+from .runtime import Runtime, fused
 from .weights import Weights
 
 Layer = Callable[[mx.array], mx.array]
@@ -27,10 +27,16 @@ def modulated(x: mx.array, scale: mx.array, shift: mx.array | None = None) -> mx
     return mx.fast.layer_norm(x, 1 + scale, shift, 1e-6)
 
 
+@fused
+def add_gated(x: mx.array, gate: mx.array, change: mx.array) -> mx.array:
+    return x + gate * change
+
+
 def silu(x: mx.array) -> mx.array:
     return x * mx.sigmoid(x)
 
 
+@fused
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return silu(gate) * up
 
@@ -39,6 +45,7 @@ def gelu(x: mx.array) -> mx.array:
     return x * (1 + mx.erf(x / math.sqrt(2))) / 2
 
 
+@fused
 def gelu_tanh(x: mx.array) -> mx.array:
     return x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
 

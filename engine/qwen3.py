@@ -81,4 +81,4 @@ class Decoder:
         axes = np.zeros(len(frequencies), dtype=int)
         for axis in (1, 2):
             axes[axis : 3 * self.dimensions.rope_sections[axis] : 3] = axis
-        return Rope.of(positions[:, axes].astype(np.float32) * frequencies, self.weights.runtime, adjacent=False)
+        return Rope.of(positions[:, axes].astype(np.float32) * frequencies, adjacent=False)

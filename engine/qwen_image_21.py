@@ -12,6 +12,7 @@ from .layers import (
     Attention,
     KeysValues,
     TimeEmbedding,
+    add_gated,
     after,
     compact,
     gelu_tanh,
@@ -57,9 +58,9 @@ class Block:
     def __call__(self, x: mx.array, modulation: Modulation, rope: Rope, attention: Attention) -> mx.array:
         normed = modulated(x, modulation.scale)
         attended = attention(rope(self.norm_q(heads(self.to_q(normed)))), *self.keys_values(normed, rope))
-        x = x + modulation.gate * self.to_out(attended)
+        x = add_gated(x, modulation.gate, self.to_out(attended))
         hidden = swiglu(*mx.split(self.gate_up(modulated(x, modulation.mlp_scale)), 2, axis=-1))
-        return x + modulation.mlp_gate * self.out(hidden)
+        return add_gated(x, modulation.mlp_gate, self.out(hidden))
 
 
 class Model:
@@ -111,7 +112,7 @@ class Model:
         return self.img_in(self.runtime.array(latent).flatten(1).T)
 
     def _rope(self, positions: NDArray[np.int64]) -> Rope:
-        return axial_rope(positions, ROPE_AXES, ROPE_THETA, self.runtime)
+        return axial_rope(positions, ROPE_AXES, ROPE_THETA)
 
     def _prefix(self, text: Floats, references: Sequence[Floats], slots: Sequence[int]) -> Prefix:
         normed = mx.fast.rms_norm(mx.array(text), 1 + self.text_norm.astype(mx.float32), EPS)

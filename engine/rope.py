@@ -8,30 +8,36 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from .runtime import Runtime
+from .runtime import fused
+
+
+@fused
+def _turned(a: mx.array, a_turned: mx.array, b: mx.array, b_turned: mx.array) -> mx.array:
+    return (a * a_turned + b * b_turned).astype(a.dtype)
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns pairs of values in [1, heads, T, head width]."""
+    """Turns pairs of values in [1, heads, T, head width]. The arithmetic is float32, but only inside the kernel."""
 
-    cos: mx.array  # [T, head width / 2]
-    sin: mx.array
-    adjacent: bool  # pairs are neighbours, as in the denoisers; else j and j + head width / 2, as in Qwen
+    # Where the pairs (1, 0) and (0, 1) go: [T, head width / 2, 2] each, or [T, 2, head width / 2].
+    first: mx.array
+    second: mx.array
+    pair_axis: int
 
     @classmethod
-    def of(cls, angles: NDArray[Any], runtime: Runtime, adjacent: bool) -> "Rope":
-        cos, sin = (runtime.array(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin))
-        runtime.settle(cos, sin)
-        return cls(cos, sin, adjacent)
+    def of(cls, angles: NDArray[Any], adjacent: bool) -> "Rope":
+        """Pairs are `adjacent` values, as in the denoisers, or else j and j + head width / 2, as in Qwen."""
+        cos, sin = (wave(angles).astype(np.float32) for wave in (np.cos, np.sin))
+        axis = -1 if adjacent else -2
+        return cls(mx.array(np.stack([cos, sin], axis)), mx.array(np.stack([-sin, cos], axis)), axis)
 
     def __getitem__(self, rows: slice) -> "Rope":
-        return Rope(self.cos[rows], self.sin[rows], self.adjacent)
+        return Rope(self.first[rows], self.second[rows], self.pair_axis)
 
     def __call__(self, x: mx.array) -> mx.array:
-        a, b = (x[..., 0::2], x[..., 1::2]) if self.adjacent else mx.split(x, 2, axis=-1)
-        turned = [a * self.cos - b * self.sin, a * self.sin + b * self.cos]
-        return mx.stack(turned, axis=-1).flatten(-2) if self.adjacent else mx.concatenate(turned, axis=-1)
+        a, b = mx.split(mx.unflatten(x, -1, self.first.shape[1:]), 2, self.pair_axis)
+        return _turned(a, self.first, b, self.second).flatten(-2)
 
 
 def frequencies(width: int, theta: float) -> NDArray[np.float64]:
@@ -43,10 +49,10 @@ def frequencies_float32(width: int, theta: float) -> NDArray[np.float32]:
     return 1 / (theta ** (np.arange(0, width, 2) / width)).astype(np.float32)
 
 
-def axial_rope(positions: NDArray[Any], axes: Sequence[int], theta: float, runtime: Runtime) -> Rope:
+def axial_rope(positions: NDArray[Any], axes: Sequence[int], theta: float) -> Rope:
     """For the denoisers: `positions` is [T, axes], and each axis turns its own run of values."""
     angles = [positions[:, axis, None] * frequencies(width, theta) for axis, width in enumerate(axes)]
-    return Rope.of(np.concatenate(angles, axis=1), runtime, adjacent=True)
+    return Rope.of(np.concatenate(angles, axis=1), adjacent=True)
 
 
 def grid(first: int, rows: int, columns: int) -> NDArray[np.int64]:

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+F = TypeVar("F", bound=Callable[..., mx.array])
+
+
+def fused(function: F) -> F:
+    """Element-wise arithmetic as one kernel for all shapes: one pass through memory instead of one an operation."""
+    return cast(F, mx.compile(function, shapeless=True))
 
 
 @dataclass(frozen=True)

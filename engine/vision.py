@@ -54,7 +54,7 @@ def see(weights: Weights, tower: Tower, pixel_values: Floats, grids: NDArray[np.
     cells = [_cells(rows, columns) for _, rows, columns in grids]
     images = [slice(start, end) for start, end in pairwise(np.cumsum([0, *map(len, cells)]).tolist())]
     angles = np.concatenate(cells).astype(np.float32)[:, :, None] * frequencies_float32(head_width // 2, ROPE_THETA)
-    rope = Rope.of(angles.reshape(len(angles), -1), runtime, adjacent=False)
+    rope = Rope.of(angles.reshape(len(angles), -1), adjacent=False)
 
     table = weights.tensor("pos_embed.weight")
     x = weights.linear("patch_embed.proj")(runtime.array(pixel_values))

@@ -101,7 +101,7 @@ class Model:
         caption = np.arange(1, caption_length + 1)[:, None] * np.array([1, 0, 0])
         pads = np.zeros((-(rows * columns) % TOKEN_MULTIPLE, 3))
         positions = np.concatenate([caption, grid(caption_length + 1, rows, columns), pads])
-        return axial_rope(positions, ROPE_AXES, ROPE_THETA, self.runtime)
+        return axial_rope(positions, ROPE_AXES, ROPE_THETA)
 
 
 def _filled(x: mx.array, pad_token: mx.array) -> mx.array:
