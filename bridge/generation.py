@@ -12,6 +12,9 @@ from comfy.utils import ProgressBar
 from ..checkpoints import Checkpoint
 from ..checkpoints.qwen import TextEncoder
 from ..encoders.clip_tokenizer import Tokens, row_ids, row_images
+from ..encoders.image_processor import ImageProcessor
+from ..encoders.positions import text_positions
+from ..encoders.prompt import expand_image_pads
 from ..errors import QwenBridgeError
 from ..families import PAD_ID, TURN_END_ID
 
@@ -45,12 +48,16 @@ def write(
     from ..engine import generation
 
     require_head(encoder.checkpoint)
+    pixels = None
+    grids: Sequence[tuple[int, int]] = ()
     if images:
-        raise QwenBridgeError("The MLX CLIP writes from text alone. Disconnect the image.")
-    positions = np.arange(len(ids)).repeat(3).reshape(-1, 3)
+        vision = ImageProcessor()([image[0].cpu().float().numpy() for image in images])
+        pixels, grids = (vision.pixel_values, vision.image_grid_thw), vision.token_grids
+        ids = expand_image_pads(ids, vision.token_counts)
+    positions = text_positions(ids, grids)
     with (
         encoder.writing() as model,
-        closing(generation.generate(model, np.array(ids), positions, max_tokens, sampling)) as tokens,
+        closing(generation.generate(model, np.array(ids), positions, max_tokens, sampling, pixels)) as tokens,
     ):
         for token in tokens:
             throw_exception_if_processing_interrupted()
@@ -72,6 +79,7 @@ def generate(
     repetition_penalty: float = 1.0,
     presence_penalty: float | None = 0.0,
     seed: int | None = None,
+    mtp: object = None,  # later ComfyUIs offer to draft several tokens at once, for which Qwen3 has no layers
 ) -> list[int]:
     """What `CLIP.generate` asks of a text encoder, with its keywords and defaults."""
     from ..engine.token_sampler import Sampling

@@ -9,7 +9,7 @@ from .formats import Packed
 from .layers import rms_norm
 from .matrix import Dense, Encoded, Matrix
 from .qwen3 import Embedded, Ids
-from .runtime import Floats, Runtime
+from .runtime import Floats, Runtime, release_cache
 from .text_encoder import Model
 from .token_sampler import Sampler, Sampling
 from .vision import see
@@ -133,3 +133,5 @@ def generate(
         yield int(token.item())
     finally:
         mx.synchronize()
+        del writer, vision
+        release_cache()

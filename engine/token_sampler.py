@@ -1,7 +1,6 @@
 """Picks the next token from logits, without leaving the device."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -60,7 +59,3 @@ class Sampler:
         if sampling.min_p > 0:
             logits = mx.where(logits >= logits.max() + math.log(sampling.min_p), logits, -mx.inf)
         return logits
-
-
-def as_tokens(ids: Sequence[int]) -> mx.array:
-    return mx.array(list(ids))

@@ -20,6 +20,7 @@ class Marks:
 
 
 THINK_TAGS = Marks(("<think>",), ("</think>",))
+ANY_TAGS = Marks(("<think>", "[THINK]"), ("</think>", "[/THINK]"))  # the second pair is Mistral's
 THOUGHT_CHANNEL = Marks(("<|channel>thought", "<|channel>"), ("<channel|>",))
 # <|start|>assistant<|channel|>NAME<|message|>TEXT<|end|>, where only the channel `final` is the answer.
 HARMONY = Marks(("<|channel|>", "<|start|>", "<|end|>"), ("<|channel|>final",), header_end="<|message|>")
@@ -46,7 +47,7 @@ GPT_OSS = ChatFamily(
 )
 LFM2 = ChatFamily("lfm2", r"lfm[-_ ]?2", ("<|im_end|>", "<|endoftext|>"), THINK_TAGS)
 # Models of any architecture are tuned to think in tags, and many configs forget the token that ends a turn.
-PLAIN = ChatFamily("plain", r"", ("<|im_end|>", "<|eot_id|>", "<end_of_turn>"), THINK_TAGS)
+PLAIN = ChatFamily("plain", r"", ("<|im_end|>", "<|eot_id|>", "<end_of_turn>"), ANY_TAGS)
 
 CHAT_FAMILIES = (QWEN3, GEMMA4, GPT_OSS, LFM2)
 

@@ -5,12 +5,13 @@ They are read from the files, as each release of transformers fails on tokenizer
 
 import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from ..encoders.vocabulary import Part, Vocabulary, folder_vocabulary
 from ..errors import QwenBridgeError
-from .llm_folder import read_settings
+from .llm_folder import LlmFolder, read_settings
 
 # The template is filled in with these, so that it never sees the user's text and markers in that text stay text.
 _INSTRUCTIONS, _PROMPT = "\ue000instructions\ue000", "\ue000prompt\ue000"
@@ -18,13 +19,16 @@ _CONVERSATIONS = (
     [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": _PROMPT}],
     [{"role": "user", "content": f"{_INSTRUCTIONS}\n\n{_PROMPT}"}],  # for templates that refuse or drop a system turn
 )
+# The templates of gpt-oss and Llama tell the model today's date, with which a seed would give another text tomorrow.
+_TODAY = re.compile(r"""strftime_now\((["'].*?["'])\)""")
+_FIXED_DAY = date(2026, 1, 1)
 
 
 class ChatTokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._name = folder.name
-        settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
-        self._template = _template(folder, settings)
+    def __init__(self, folder: LlmFolder) -> None:
+        self._name, path = folder.name, folder.path
+        settings = read_settings(path / "special_tokens_map.json") | read_settings(path / "tokenizer_config.json")
+        self._template = _TODAY.sub(lambda call: _FIXED_DAY.strftime(call[1]), _template(path, settings))
 
         extra = settings.get("extra_special_tokens") or {}
         named = settings | (extra if isinstance(extra, dict) else {})
@@ -43,14 +47,16 @@ class ChatTokenizer:
     def parts(self, instructions: str, prompt: str, options: Mapping[str, object]) -> list[Part]:
         """The conversation up to the model's turn. The last part is all that follows the user's text."""
         from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from tokenizers import Tokenizer, models
+        from transformers import PreTrainedTokenizerFast
 
+        render = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE())).apply_chat_template
         texts = {_INSTRUCTIONS: instructions, _PROMPT: prompt}
         variables: dict[str, Any] = {"add_generation_prompt": True, **self.named_tokens, **options}
         failure = "it leaves the text out"
         for conversation in _CONVERSATIONS:
             try:
-                (rendered,), _ = render_jinja_template([conversation], chat_template=self._template, **variables)
+                rendered = str(render(conversation, chat_template=self._template, tokenize=False, **variables))
             except TemplateError as error:
                 failure = str(error)
                 continue
@@ -68,7 +74,7 @@ def _content(token: str | dict[str, Any]) -> str:
 
 def _template(folder: Path, settings: Mapping[str, Any]) -> str:
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig")
+        return file.read_text(encoding="utf-8-sig", errors="replace")
     template = settings.get("chat_template") or read_settings(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
@@ -80,19 +86,19 @@ def _template(folder: Path, settings: Mapping[str, Any]) -> str:
     return str(template)
 
 
-def _vocabulary(folder: Path, added: Mapping[str, dict[str, Any]], specials: list[str]) -> Vocabulary:
+def _vocabulary(folder: LlmFolder, added: Mapping[str, dict[str, Any]], specials: list[str]) -> Vocabulary:
     """With the tokens that only tokenizer_config.json declares, numbered as transformers numbers them."""
     from tokenizers import AddedToken
 
-    if not (folder / "tokenizer.json").is_file() and any(
-        (folder / file).is_file() for file in ("merges.txt", "tokenizer.model")
-    ):
+    files = {file.name for file in folder.path.iterdir()}
+    if "tokenizer.json" not in files and files & {"merges.txt", "tokenizer.model"}:
         from transformers import AutoTokenizer
 
-        converted = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        with folder.loading_with("transformers"):
+            converted = AutoTokenizer.from_pretrained(folder.path, local_files_only=True, trust_remote_code=False)
         return Vocabulary(converted.backend_tokenizer)
 
-    vocabulary = folder_vocabulary(folder)
+    vocabulary = folder_vocabulary(folder.path)
     declared = {added[key]["content"]: added[key].get("special", False) for key in sorted(added, key=int)}
     known = {token.content for token in vocabulary.tokenizer.get_added_tokens_decoder().values()}
     for content, special in (declared | dict.fromkeys(specials, True)).items():

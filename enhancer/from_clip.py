@@ -10,11 +10,13 @@ from comfy.sd import CLIP
 from comfy.text_encoders.llama import BaseGenerate
 
 from ..bridge import generation
+from ..bridge.mlx_clip import MlxEncoder
 from ..checkpoints.header import read_header
 from ..encoders.passthrough import PassthroughEncoder
 from ..encoders.vocabulary import qwen_vocabulary
 from ..errors import QwenBridgeError
 from ..families import TURN_END_ID
+from ..notices import notify
 from .chat import TOP_K, TOP_P, Chat, OnToken, Request, Write
 from .chat_families import THINK_TAGS
 from .decoding import IncrementalTranscript, Transcript
@@ -24,14 +26,19 @@ _REMEDY = "Connect a Qwen3 text encoder, or disconnect clip and choose an llm_na
 
 
 def clip_chat(clip: CLIP, request: Request) -> Chat:
-    if hasattr(clip.cond_stage_model, "writing"):
-        return _qwen3_chat(request, partial(_write_on_mlx, clip))
-    model = _language_model(clip)
+    encoder = clip.cond_stage_model
+    if isinstance(encoder, MlxEncoder):
+        generation.require_head(encoder.checkpoint)
+        return _qwen3_chat(request, partial(_write_on_mlx, clip), encoder.checkpoint.architecture.tower is not None)
+    writer = _core_writer(clip)
+    model = writer.model
     write = partial(_write_on_torch, clip, model)
     if TURN_END_ID in model.config.stop_tokens:
-        return _qwen3_chat(request, write)
+        return _qwen3_chat(request, write, hasattr(writer, "visual"))
     # Core's tokenizers bring their own template, and decode every family's reasoning as think tags.
     opening, closing = _frame(clip, request.thinking)
+    if not closing:
+        notify("ComfyUI has no chat template for this CLIP, so it may go on with your text instead of rewriting it.")
     return Chat(
         ids=[*opening, *_spelled_out(clip, f"{request.instructions}\n\n{request.prompt}"), *closing],
         lead_in=lead_in(clip.decode(closing), THINK_TAGS),
@@ -42,10 +49,10 @@ def clip_chat(clip: CLIP, request: Request) -> Chat:
     )
 
 
-def _qwen3_chat(request: Request, write: Write) -> Chat:
-    """In Qwen3's own template: those of the picture models have no system turn, and most no switch for thinking."""
+def _qwen3_chat(request: Request, write: Write, is_vl: bool) -> Chat:
+    """In the language model's own template, not the picture model's. Qwen3-VL's has no switch for thinking."""
     vocabulary = qwen_vocabulary()
-    closing = "<|im_end|>\n<|im_start|>assistant\n" + ("" if request.thinking else "<think>\n\n</think>\n\n")
+    closing = "<|im_end|>\n<|im_start|>assistant\n" + ("" if request.thinking or is_vl else "<think>\n\n</think>\n\n")
     ids = vocabulary.encode_parts(
         [
             ("<|im_start|>system\n", True),
@@ -62,7 +69,6 @@ def _qwen3_chat(request: Request, write: Write) -> Chat:
 def _write_on_mlx(clip: CLIP, ids: list[int], request: Request, on_token: OnToken) -> None:
     from ..engine.token_sampler import Sampling
 
-    generation.require_head(clip.cond_stage_model.checkpoint)
     clip.load_model()
     sampling = Sampling(request.temperature, TOP_K, TOP_P, seed=request.seed)
     generation.write(clip.cond_stage_model, ids, request.max_tokens, sampling, on_token)
@@ -79,7 +85,7 @@ def _write_on_torch(clip: CLIP, model: torch.nn.Module, ids: list[int], request:
 
     with model.embed_tokens.register_forward_pre_hook(watch):
         written = clip.generate(
-            {clip.tokenizer.clip_name: [[(token, 1.0) for token in ids]]},
+            {next(iter(clip.tokenize(""))): [[(token, 1.0) for token in ids]]},
             do_sample=request.temperature > 0,
             max_length=request.max_tokens,
             temperature=request.temperature,
@@ -87,45 +93,42 @@ def _write_on_torch(clip: CLIP, model: torch.nn.Module, ids: list[int], request:
             top_p=TOP_P,
             seed=request.seed,
         )
-    for token in written[len(heard) :]:
+    for token in written[len(heard) :]:  # later ComfyUIs do not embed the last one
         on_token(token)
 
 
-def _language_model(clip: CLIP) -> Any:
-    """The decoder in one of core's text encoders, if it can write."""
+def _core_writer(clip: CLIP) -> Any:
+    """The language model in one of core's text encoders, if it can write."""
     encoder = clip.cond_stage_model
     if isinstance(encoder, PassthroughEncoder):
         raise QwenBridgeError(f"This CLIP only tokenizes: it has no weights to write text with. {_REMEDY}")
-    model = next((module.model for module in encoder.modules() if isinstance(module, BaseGenerate)), None)
-    if (
-        model is None
-        or model.norm is None
-        or not hasattr(model.config, "stop_tokens")
-        or not hasattr(encoder, "generate")
-    ):
+    writer = next((module for module in encoder.modules() if isinstance(module, BaseGenerate)), None)
+    if writer is None or not hasattr(encoder, "generate") or not _has_head(writer.model, clip):
         raise QwenBridgeError(
             f"This CLIP ({type(encoder).__name__}) only encodes: it has no output head to write text with. {_REMEDY}"
         )
-    if hasattr(model, "lm_head") and (file := _file_without_head(clip)):
-        raise QwenBridgeError(generation.NO_HEAD.format(name=file.name))
-    return model
+    return writer
 
 
-def _file_without_head(clip: CLIP) -> Path | None:
-    """Core builds a head that its file lacks, and would write with whatever that memory holds."""
-    _, (paths, *_) = clip.patcher.cached_patcher_init or (None, ((),))
-    files = [Path(path) for path in ([paths] if isinstance(paths, str) else paths)]
-    if len(files) != 1 or files[0].suffix != ".safetensors":
-        return None
-    return None if any("lm_head." in name for name in read_header(files[0]).entries) else files[0]
+def _has_head(model: Any, clip: CLIP) -> bool:
+    """Core would write with the embeddings where they are no head, or with a head that its file never filled."""
+    if model.norm is None or not hasattr(model.config, "stop_tokens"):
+        return False
+    if not hasattr(model, "lm_head"):
+        return TURN_END_ID not in model.config.stop_tokens or model.config.hidden_size <= generation.WIDEST_TIED
+    _, (paths, *_) = clip.patcher.cached_patcher_init or (None, [None])  # Load CLIP's first argument is its files
+    files = [Path(path) for path in paths] if isinstance(paths, list) else []
+    if not files or any(file.suffix != ".safetensors" for file in files):
+        return True
+    return any("lm_head." in name for file in files for name in read_header(file).entries)
 
 
 def _frame(clip: CLIP, thinking: bool) -> tuple[list[int], list[int]]:
     """The ids that core's template puts before and after a text: all that two different texts have in common."""
-    rows = []
+    rows, pad = [], getattr(clip.tokenizer, clip.tokenizer.clip).pad_token
     for text in ("1", "2"):
         ((row,),) = clip.tokenize(text, skip_template=False, min_length=1, thinking=thinking).values()
-        rows.append([token for token, _ in row])
+        rows.append([token for token, _ in row if token != pad])
     place = next(index for index, pair in enumerate(zip(*rows, strict=True)) if pair[0] != pair[1])
     return rows[0][:place], rows[0][place + 1 :]
 

@@ -1,22 +1,22 @@
 """Words from a chat model in models/LLM, which ComfyUI's memory manager loads and unloads like any other model."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
-from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
-from ..checkpoints.header import file_stamp
+from ..bridge import machine
 from ..checkpoints.memory import gigabytes
 from ..errors import QwenBridgeError
 from .chat import Chat, OnToken, Request
 from .chat_families import recognise
 from .chat_tokenizer import ChatTokenizer
 from .decoding import IncrementalTranscript
-from .llm_folder import LlmFolder
+from .llm_folder import LlmFolder, folder_stamp
 from .reply import lead_in
 
 
@@ -52,7 +52,7 @@ class FolderSource:
     def __init__(self, folder: LlmFolder) -> None:
         self.folder = folder
         self.family = recognise(folder.config, folder.name)
-        self.tokenizer = ChatTokenizer(folder.path)
+        self.tokenizer = ChatTokenizer(folder)
         ids, rows = max(self.tokenizer.vocabulary.tokenizer.get_vocab().values()) + 1, folder.setting("vocab_size")
         if rows is not None and ids > rows:
             raise QwenBridgeError(
@@ -85,14 +85,11 @@ class FolderSource:
 
 def folder_source(name: str) -> FolderSource:
     """The same object for as long as the same files are asked for. Asking for others lets go of its model."""
-    folder = LlmFolder.named(name)
-    return _latest_source(
-        name, tuple((file, file_stamp(file)) for file in sorted(folder.path.iterdir()) if file.is_file())
-    )
+    return _latest_source(name, folder_stamp(name))
 
 
 @lru_cache(maxsize=1)
-def _latest_source(name: str, files: object) -> FolderSource:
+def _latest_source(name: str, stamp: object) -> FolderSource:
     return FolderSource(LlmFolder.named(name))
 
 
@@ -100,22 +97,23 @@ def _patcher(folder: LlmFolder) -> ModelPatcher:
     device = model_management.get_torch_device()
     read: Callable[[], Writer]
     if folder.is_mlx:
-        if find_spec("mlx_lm") is None or find_spec("mlx") is None:
+        try:
+            from .mlx_lm_writer import MlxLmWriter
+        except ImportError as error:
             raise QwenBridgeError(
-                f"{folder.name} is quantised for MLX, which takes a Mac with the optional package mlx-lm. "
-                "Run `pip install mlx-lm` with ComfyUI's Python, or use the model's bf16 folder."
-            )
-        from .mlx_lm_model import MlxLmModel
-
-        read, size = partial(MlxLmModel, folder), folder.stored_bytes
+                f"{folder.name} is quantised for MLX, and the optional package mlx-lm does not load ({error}). On a "
+                f'Mac, run "{sys.executable}" -m pip install mlx-lm. Elsewhere, use the model\'s bf16 folder.'
+            ) from error
+        read, size, room = partial(MlxLmWriter, folder), folder.stored_bytes, machine.memory_budget()
     else:
-        from .transformers_model import TransformersModel
+        from .transformers_writer import TransformersWriter
 
         dtype = torch.bfloat16 if model_management.should_use_bf16(device) else torch.float32  # as core writes text
-        read, size = partial(TransformersModel, folder, device, dtype), folder.parameters * dtype.itemsize
-    if size > (room := model_management.get_total_memory(device)):
+        read, size = partial(TransformersWriter, folder, device, dtype), folder.parameters * dtype.itemsize
+        room = model_management.get_total_memory(device)
+    if size > room:
         raise QwenBridgeError(
-            f"{folder.name} needs {gigabytes(size)}, and the {device.type} device has {gigabytes(room)} in all. "
+            f"{folder.name} needs {gigabytes(size)}, and there is room for {gigabytes(room)} at most. "
             "Use a smaller model, or connect a CLIP."
         )
     return _Patcher(ChatModel(read), device, torch.device("cpu"), size=size)

@@ -4,13 +4,14 @@ import json
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import folder_paths
 
-from ..checkpoints.header import Header, read_header
+from ..checkpoints.header import Header, file_stamp, read_header
 from ..errors import QwenBridgeError
 
 KIND = "LLM"
@@ -42,6 +43,13 @@ def _model_folders(root: Path) -> Iterator[Path]:
         walked.add(folder.resolve())
 
 
+def folder_stamp(name: str | None) -> tuple[object, ...]:
+    """Changes when a file in the folder does. Empty where there is no such folder."""
+    folder = llm_folders().get(name or "")
+    files = sorted(folder.iterdir()) if folder else []
+    return tuple((file, file_stamp(file)) for file in files if file.is_file())
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """The object in a JSON file; an empty one if there is no such file."""
     try:
@@ -67,12 +75,32 @@ class LlmFolder:
             raise QwenBridgeError(f"The config.json of {name} has no model_type. Use a chat model's own folder.")
         if "model_file" in folder.config:
             raise QwenBridgeError(f"{name} brings code of its own, which QwenBridge never runs. Use another model.")
+        # With either, transformers reads weights that were not checked here, and those may be a pickle.
+        if "transformers_weights" in folder.config:
+            raise QwenBridgeError(f"The config.json of {name} sets transformers_weights. Delete that line.")
+        if (path / "adapter_config.json").exists():
+            raise QwenBridgeError(
+                f"{name} holds an adapter, which QwenBridge does not apply. Use the merged model, or move "
+                "adapter_config.json out of the folder."
+            )
         if (quantization := folder.setting("quantization_config")) and not folder.is_mlx:
             raise QwenBridgeError(
                 f"{name} is quantised with {quantization.get('quant_method', 'another library')}, which needs extra "
                 "GPU kernels. Use the model's bf16 folder or, on a Mac, an MLX one."
             )
         return folder
+
+    @contextmanager
+    def loading_with(self, library: str) -> Iterator[None]:
+        """Puts the folder's name and a remedy to what another library says about its files."""
+        try:
+            yield
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            cause = " ".join(str(error).split())[:300].rstrip(".")  # it may list every tensor
+            raise QwenBridgeError(
+                f"{library} cannot load {self.name}: {cause}. Download the folder again, update {library}, "
+                "or use another model."
+            ) from error
 
     def setting(self, key: str) -> Any:
         """The language model's value, which a model that also sees keeps under `text_config`."""

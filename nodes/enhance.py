@@ -1,6 +1,7 @@
 """The node that has a chat model rewrite a prompt."""
 
 from functools import partial
+from typing import Any
 
 from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.sd import CLIP
@@ -13,7 +14,7 @@ from ..enhancer.chat import Chat, Request
 from ..enhancer.from_clip import clip_chat
 from ..enhancer.from_folder import folder_source
 from ..enhancer.instructions import DEFAULT_INSTRUCTIONS
-from ..enhancer.llm_folder import NO_LLM, llm_folders
+from ..enhancer.llm_folder import NO_LLM, folder_stamp, llm_folders
 from ..enhancer.reply import Reply
 from ..enhancer.rewrite import rewrite
 from ..errors import QwenBridgeError
@@ -63,7 +64,7 @@ class Enhance(Node):
                 io.Boolean.Input(
                     "thinking",
                     default=False,
-                    tooltip="Let the model reason first, if it can. Slower, and the reasoning counts towards max_tokens.",
+                    tooltip="Let the model reason first, if it can. Slower, and reasoning counts towards max_tokens.",
                 ),
                 io.Int.Input(
                     "max_tokens",
@@ -94,6 +95,10 @@ class Enhance(Node):
                 io.String.Output(display_name="reasoning", tooltip="What the model thought first, if anything."),
             ],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        return str(folder_stamp(inputs.get("llm_name")))
 
     @classmethod
     def run(

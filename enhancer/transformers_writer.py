@@ -15,7 +15,7 @@ _LOADERS = (
 )
 
 
-class TransformersModel:
+class TransformersWriter:
     def __init__(self, folder: LlmFolder, device: torch.device, dtype: torch.dtype) -> None:
         model_type = folder.config["model_type"]
         loader = next((loader for known, loader in _LOADERS if model_type in known), None)
@@ -25,16 +25,17 @@ class TransformersModel:
                 "as a chat model. Code in a model's folder is never run. Update transformers, or use another model."
             )
         dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-        model, report = loader.from_pretrained(
-            folder.path,
-            local_files_only=True,
-            trust_remote_code=False,
-            use_safetensors=True,
-            attn_implementation=None,  # a config may name a kernel to download
-            ignore_mismatched_sizes=True,  # so that they are reported
-            output_loading_info=True,
-            **{dtype_keyword: dtype},
-        )
+        with folder.loading_with("transformers"):
+            model, report = loader.from_pretrained(
+                folder.path,
+                local_files_only=True,
+                trust_remote_code=False,
+                use_safetensors=True,
+                attn_implementation=None,  # a config may name a kernel to download
+                ignore_mismatched_sizes=True,  # so that they are reported
+                output_loading_info=True,
+                **{dtype_keyword: dtype},
+            )
         if faulty := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
             raise QwenBridgeError(
                 f"{folder.name} lacks {faulty[0]}, or has it in another shape than its config.json says. An encoder "
