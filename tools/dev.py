@@ -100,6 +100,12 @@ def bench(options: argparse.Namespace) -> int:
     return subprocess.run([PYTHON, TOOLS / "bench" / "__main__.py", *options.rest]).returncode
 
 
+def workflows(options: argparse.Namespace) -> int:
+    set_up(for_tests=False)
+    announce("Reading the node schemas from ComfyUI")
+    return subprocess.run([PYTHON, "-m", "templates", *["--freeze"] * options.freeze], cwd=TOOLS).returncode
+
+
 def setup(options: argparse.Namespace) -> int:
     set_up(for_tests=True)
     announce(f"Ready: {PYTHON} and {comfyui_folder()}")
@@ -125,6 +131,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         (demo, "draw a prompt with the built-in demo model"),
         (test, "run ruff, mypy and pytest; further arguments go to pytest"),
         (serve, "start ComfyUI with the pack; further arguments go to ComfyUI"),
+        (workflows, "rewrite workflows/ from tools/templates/"),
         (bench, "measure; further arguments go to the benchmark"),
     ):
         commands[command] = subparsers.add_parser(
@@ -136,9 +143,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     commands[demo].add_argument("--engine", choices=["mlx", "torch"], default="mlx")
     commands[demo].add_argument("--output", type=Path, default=OUTPUT / "demo.png", metavar="PNG")
     commands[serve].add_argument("--port", type=int, help="default: a free one")
+    commands[workflows].add_argument(
+        "--freeze", action="store_true", help="also record them and the node schemas in tests/frozen/, for a release"
+    )
 
     options, options.rest = parser.parse_known_args(arguments)
-    if options.rest and options.command in (setup, demo):
+    if options.rest and options.command in (setup, demo, workflows):
         parser.error(f"unrecognized arguments: {' '.join(options.rest)} (a prompt needs quotes around it)")
     return options
 

@@ -1,0 +1,199 @@
+"""From columns of nodes to the two formats that ComfyUI reads: the API's and the canvas's."""
+
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .downloads import DOWNLOADS
+
+Json = dict[str, Any]
+
+GAP, TITLE_HEIGHT, NOTE_HEIGHT = 30, 30, 130
+WIDGET_TYPES = ("COMBO", "STRING", "INT", "FLOAT", "BOOLEAN")
+GROWING = "COMFY_AUTOGROW_V3"
+
+# Width and height that hold a node and its usual notices in both renderers. Nodes 2.0 needs the more room.
+SIZES = {
+    "QwenBridgeLoader": (400, 350),
+    "QwenBridgeTokenizer": (280, 90),
+    "QwenBridgeLora": (400, 220),
+    "QwenBridgeEncode": (340, 380),
+    "QwenBridgeEnhance": (380, 660),
+    "QwenBridgeImages": (280, 420),
+    "QwenBridgeLayout": (280, 200),
+    "QwenBridgeSampler": (290, 520),
+    "QwenBridgeInspect": (560, 570),
+    "EmptyLatentImage": (340, 150),
+    "LoadImage": (280, 320),
+    "VAEEncode": (340, 80),
+    "VAEDecode": (400, 80),
+    "SetLatentNoiseMask": (340, 80),
+    "ImageCompositeMasked": (400, 200),
+    "SaveImage": (400, 480),
+}
+
+
+class Link(NamedTuple):
+    source: "Node"
+    output: int
+
+
+class Node:
+    """A node with the inputs that differ from its defaults. `node[1]` links to its second output."""
+
+    def __init__(self, node_type: str, inputs: Mapping[str, object] | None = None, **more: object) -> None:
+        self.type = node_type
+        self.inputs = {**(inputs or {}), **more}
+
+    def __getitem__(self, output: int) -> Link:
+        return Link(self, output)
+
+
+@dataclass(frozen=True)
+class Workflow:
+    model: str
+    task: str
+    symbol: str  # on the thumbnail
+    note: str  # Markdown
+    columns: Sequence[Sequence[Node]]
+
+    @property
+    def name(self) -> str:
+        """The file's name, which is also the title of its card under Templates."""
+        return f"{self.model} - {self.task}"
+
+    @property
+    def ids(self) -> dict[Node, int]:
+        return {node: number for number, node in enumerate((node for nodes in self.columns for node in nodes), 1)}
+
+
+class Input(NamedTuple):
+    name: str
+    type: str
+    options: Json
+    value: Any  # a Link, a widget's value, or None for a socket left empty
+
+
+def api_format(workflow: Workflow, schemas: Json) -> Json:
+    """What the canvas must send when Run is pressed."""
+    ids = workflow.ids
+    return {
+        str(number): {
+            "class_type": node.type,
+            "inputs": {
+                name: [str(ids[value.source]), value.output] if isinstance(value, Link) else value
+                for name, _, _, value in _inputs(node, schemas)
+                if value is not None
+            },
+        }
+        for node, number in ids.items()
+    }
+
+
+def canvas_format(workflow: Workflow, schemas: Json) -> Json:
+    """What a user drops on the canvas. `schemas` is the server's /object_info."""
+    ids, boxes = workflow.ids, _boxes(workflow)
+    nodes = {node: _node(node, number, boxes[node], schemas) for node, number in ids.items()}
+    links: list[list[object]] = []
+    for node, entry in nodes.items():
+        for slot, socket in enumerate(entry["inputs"]):
+            if isinstance(link := node.inputs.get(socket["name"]), Link):
+                output = nodes[link.source]["outputs"][link.output]
+                if output["type"] != socket["type"]:
+                    raise ValueError(f"{node.type}.{socket['name']} takes {socket['type']}, not {output['type']}.")
+                socket["link"] = len(links) + 1
+                output["links"].append(socket["link"])
+                links.append([socket["link"], ids[link.source], link.output, ids[node], slot, socket["type"]])
+    note_width = boxes[workflow.columns[-1][0]][0] - GAP
+    note = _entry("MarkdownNote", len(ids) + 1, (0, 0, note_width, NOTE_HEIGHT))
+    note |= {"title": workflow.name, "widgets_values": [workflow.note]}
+    return {
+        "id": str(uuid.uuid5(uuid.NAMESPACE_OID, f"qwenbridge {workflow.name}")),
+        "version": 0.4,
+        "last_node_id": note["id"],
+        "last_link_id": len(links),
+        "nodes": [*nodes.values(), note],
+        "links": links,
+        "groups": [],
+        "extra": {},
+    }
+
+
+def _boxes(workflow: Workflow) -> dict[Node, tuple[int, int, int, int]]:
+    """x, y, width and height of each node. The note lies above every column but the last."""
+    boxes, x = {}, 0
+    for column in workflow.columns:
+        y = 0 if column is workflow.columns[-1] else NOTE_HEIGHT + GAP + TITLE_HEIGHT
+        width = max(SIZES[node.type][0] for node in column)
+        for node in column:
+            height = SIZES[node.type][1]
+            boxes[node] = (x, y, width, height)
+            y += height + GAP + TITLE_HEIGHT
+        x += width + GAP
+    return boxes
+
+
+def _entry(node_type: str, number: int, box: Sequence[int]) -> Json:
+    place = {"pos": list(box[:2]), "size": list(box[2:])}
+    return {"id": number, "type": node_type, **place, "flags": {}, "order": number - 1, "mode": 0, "properties": {}}
+
+
+def _node(node: Node, number: int, box: Sequence[int], schemas: Json) -> Json:
+    schema = schemas[node.type]
+    sockets: list[Json] = []
+    linked_widgets: list[Json] = []
+    values: list[object] = []
+    for name, kind, options, value in _inputs(node, schemas):
+        socket = {"name": name, "type": kind, "link": None}
+        if kind not in WIDGET_TYPES:
+            sockets.append(socket | ({"label": name.rpartition(".")[2]} if "." in name else {}))
+            continue
+        if isinstance(value, Link):
+            linked_widgets.append(socket | {"widget": {"name": name}})
+            value = _default(kind, options)
+        values.append(value)
+        if control := options.get("control_after_generate"):
+            values.append("randomize" if control is True else control)
+
+    properties: Json = {"cnr_id": "qwenbridge" if node.type.startswith("QwenBridge") else "comfy-core"}
+    if models := [DOWNLOADS[value] for value in values if value in DOWNLOADS]:
+        properties["models"] = models
+    outputs = zip(schema["output_name"], schema["output"], strict=True)
+    return _entry(node.type, number, box) | {
+        "properties": properties,
+        "inputs": sockets + linked_widgets,
+        "outputs": [{"name": name, "type": kind, "links": []} for name, kind in outputs],
+        "widgets_values": values,
+    }
+
+
+def _inputs(node: Node, schemas: Json) -> list[Input]:
+    """Every input of the node in the schema's order, with the definition's value or the default."""
+    inputs = [
+        Input(name, kind, options, node.inputs.get(name, _default(kind, options)))
+        for name, kind, options in _declared(node, schemas[node.type])
+    ]
+    if unknown := node.inputs.keys() - {each.name for each in inputs}:
+        raise ValueError(f"{node.type} has no input called {', '.join(sorted(unknown))}.")
+    return inputs
+
+
+def _declared(node: Node, schema: Json) -> Iterator[tuple[str, str, Json]]:
+    for group in ("required", "optional"):
+        for name, (kind, *rest) in schema["input"].get(group, {}).items():
+            options = rest[0] if rest else {}
+            if isinstance(kind, list):  # how nodes from before V3 declare a list
+                yield name, "COMBO", options | {"options": kind}
+            elif kind == GROWING:
+                template = options["template"]
+                ((item_type, _),) = template["input"]["required"].values()
+                names = [f"{name}.{item}" for item in template["names"]]
+                used = sum(each in node.inputs for each in names)
+                yield from ((each, item_type, {}) for each in names[: used + 1])
+            else:
+                yield name, kind, options
+
+
+def _default(kind: str, options: Json) -> object:
+    return options.get("default", next(iter(options["options"]), None) if kind == "COMBO" else None)

@@ -1,0 +1,180 @@
+"""The workflows, one for each task. Whatever a definition leaves out takes the node's default."""
+
+from dataclasses import dataclass, replace
+
+from .canvas import Link, Node, Workflow
+from .downloads import DOWNLOADS
+
+PICTURE = "example.png"  # comes with ComfyUI
+YOUR_LORA = "your_lora.safetensors"
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    files: tuple[str, ...]  # the model, then its text encoder and VAE
+    side: int = 1024
+    remark: str = ""
+
+    def loader(self) -> Node:
+        return Node(
+            "QwenBridgeLoader", dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
+        )
+
+    def canvas(self) -> Node:
+        return Node("EmptyLatentImage", width=self.side, height=self.side)
+
+    def workflow(self, task: str, symbol: str, advice: str, *columns: list[Node]) -> Workflow:
+        downloads = [DOWNLOADS[name] for name in self.files if name in DOWNLOADS]
+        files = ", ".join("[{name}]({url}) in `models/{directory}`".format(**each) for each in downloads)
+        paragraphs = (f"{advice} {self.remark}".strip(), files and f"**Files:** {files}.")
+        return Workflow(self.title, task, symbol, "\n\n".join(filter(None, paragraphs)), columns)
+
+
+DEMO = Model("QwenBridge", ("built-in demo (shapes)",), side=128)
+HIDREAM_DEV = Model("HiDream-O1", ("hidream_o1_image_dev_fp8_scaled.safetensors",), side=2048)
+# The full file, because the fp8 ones seem to lack the deepstack weights that references pass through.
+HIDREAM_FULL = replace(HIDREAM_DEV, files=("hidream_o1_image_bf16.safetensors",))
+Z_IMAGE = Model("Z-Image", ("z_image_turbo_bf16.safetensors", "qwen_3_4b.safetensors", "ae.safetensors"))
+KLEIN = Model("FLUX.2 klein", ("flux-2-klein-4b.safetensors", "qwen_3_4b.safetensors", "flux2-vae.safetensors"))
+QWEN = Model(
+    "Qwen-Image 2.1",
+    (
+        "qwen_image_2.1_int8_convrot.safetensors",
+        "qwen3vl_8b_int8_convrot.safetensors",
+        "qwen_image_2.1_vae_bf16.safetensors",
+    ),
+    remark="Without Apple Silicon, this model needs ComfyUI 0.37.0 or newer.",
+)
+
+SCENE = (
+    "A small bakery on a rainy street at dusk, seen from across the road. Warm light falls from its window onto wet "
+    'cobblestones, and a painted sign above the door reads "OPEN LATE". Photograph, 35 mm lens.'
+)
+WRITE = (
+    "Describe the picture in plain sentences, put lettering in double quotes, and press **Run**. "
+    "With `steps` and `cfg` at 0, the sampler takes the model's own settings and shows them."
+)
+
+
+def _sampler(model: Link, text: Node, latent: Link) -> Node:
+    return Node("QwenBridgeSampler", model=model, positive=text[0], negative=text[1], latent_image=latent)
+
+
+def _saving(sampler: Node, loader: Node) -> list[Node]:
+    decode = Node("VAEDecode", samples=sampler[0], vae=loader[2])
+    return [decode, Node("SaveImage", images=decode[0], filename_prefix="QwenBridge")]
+
+
+def text_to_image(
+    model: Model, task: str = "text to image", symbol: str = "write", prompt: str = SCENE, advice: str = WRITE
+) -> Workflow:
+    loader, canvas = model.loader(), model.canvas()
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt)
+    sampler = _sampler(loader[0], text, canvas[0])
+    return model.workflow(task, symbol, advice, [loader], [text, canvas], [sampler], _saving(sampler, loader))
+
+
+def demo() -> Workflow:
+    advice = (
+        "Press **Run**: nothing needs downloading. This tiny demo model draws *a COLOUR SHAPE on COLOUR*, "
+        "and the seed moves the shape.\n\n"
+        "**Colours:** red, green, blue, yellow, white, black. **Shapes:** circle, square, triangle.\n\n"
+        "For real pictures, open one of the other QwenBridge workflows under Templates."
+    )
+    return text_to_image(DEMO, "demo", "shapes", "a red circle on blue", advice)
+
+
+def inspect() -> Workflow:
+    tokenizer = Node("QwenBridgeTokenizer", family="z_image")
+    prompt = 'A (red fox:1.3) asleep under a neon sign that reads "晚安" 🦊, watercolour \\(loose\\)'
+    text = Node("QwenBridgeEncode", clip=tokenizer[0], prompt=prompt)
+    advice = (
+        "Choose a family, type a prompt and press **Run** to see the tokens that the model would get. "
+        "Hover over a piece for its ids. No model file is needed."
+    )
+    report = Node("QwenBridgeInspect", conditioning=text[0])
+    return Workflow("QwenBridge", "inspect a prompt", "tokens", advice, [[tokenizer], [text], [report]])
+
+
+def edit(model: Model) -> Workflow:
+    loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
+    vae = {"vae": loader[2]} if len(model.files) > 1 else {}
+    images = Node("QwenBridgeImages", {"images.image_1": picture[0], **vae}, clip=loader[1])
+    prompt = "Turn the scene into a snowy night. Keep the subject, the pose and the framing as they are."
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
+    sampler = _sampler(loader[0], text, images[1])
+    advice = (
+        "Load a picture, say what should change and what should stay, and press **Run**. With `width` and `height` "
+        "at 0, the result keeps your picture's shape. For more references, connect another Load Image."
+    )
+    columns = [loader, picture], [images], [text], [sampler], _saving(sampler, loader)
+    return model.workflow("edit", "edit", advice, *columns)
+
+
+def layout(model: Model) -> Workflow:
+    loader, boxes = model.loader(), Node("QwenBridgeLayout")
+    first, second = Node("LoadImage", image=PICTURE), Node("LoadImage", image=PICTURE)
+    pictures = {"images.image_1": first[0], "images.image_2": second[0]}
+    images = Node("QwenBridgeImages", pictures, clip=loader[1], layout=boxes[0])
+    prompt = "The two of them stand side by side in a sunny garden, smiling at the camera."
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
+    sampler = _sampler(loader[0], text, images[1])
+    advice = (
+        "Load a picture of each subject, describe the scene, and press **Run**. The layout has a box for each picture, "
+        "in their order: `[left, right, top, bottom]`, as fractions of the result. Disconnect it to let the model choose."
+    )
+    columns = [first, second], [loader, boxes], [images], [text], [sampler], _saving(sampler, loader)
+    return model.workflow("references with layout", "layout", advice, *columns)
+
+
+def inpaint(model: Model) -> Workflow:
+    loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt="A figure in a wide straw hat, standing in a meadow.")
+    latent = Node("VAEEncode", pixels=picture[0], vae=loader[2])
+    masked = Node("SetLatentNoiseMask", samples=latent[0], mask=picture[1])
+    sampler = _sampler(loader[0], text, masked[0])
+    advice = (
+        "Load a picture of about 1024 x 1024, right-click it, choose **Open in Mask Editor** and paint what should "
+        "change: without a mask, nothing does. Describe the whole picture as it should be. A lower `denoise` keeps more."
+    )
+    columns = [loader, picture], [text, latent, masked], [sampler], _saving(sampler, loader)
+    return model.workflow("inpaint", "mask", advice, *columns)
+
+
+def lora(model: Model) -> Workflow:
+    loader, canvas = model.loader(), model.canvas()
+    patched = Node("QwenBridgeLora", model=loader[0], clip=loader[1], lora_name=YOUR_LORA)
+    text = Node("QwenBridgeEncode", clip=patched[1], prompt=SCENE)
+    sampler = _sampler(patched[0], text, canvas[0])
+    advice = (
+        "Put a LoRA for this model in `models/loras`, choose it as `lora_name`, and add its trigger words to the "
+        "prompt. After a run, the node shows how many layers it matched. Chain more LoRA nodes to stack them."
+    )
+    columns = [loader], [patched], [text, canvas], [sampler], _saving(sampler, loader)
+    return model.workflow("LoRA", "stack", advice, *columns)
+
+
+def enhance(model: Model) -> Workflow:
+    loader, canvas = model.loader(), model.canvas()
+    writer = Node("QwenBridgeEnhance", clip=loader[1], prompt='a bakery in the rain, with a sign "OPEN LATE"')
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt=writer[0])
+    sampler = _sampler(loader[0], text, canvas[0])
+    advice = (
+        "Type a short idea and press **Run**. The model's own text encoder writes it out as a full prompt, so there "
+        "is no other model to download. For another wording, change the seed of QwenBridge Enhance."
+    )
+    columns = [loader], [writer], [text, canvas], [sampler], _saving(sampler, loader)
+    return model.workflow("enhance and generate", "grow", advice, *columns)
+
+
+WORKFLOWS = [
+    demo(),
+    inspect(),
+    *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN)),
+    *map(edit, (HIDREAM_FULL, KLEIN, QWEN)),
+    layout(HIDREAM_FULL),
+    inpaint(Z_IMAGE),
+    lora(Z_IMAGE),
+    enhance(Z_IMAGE),
+]

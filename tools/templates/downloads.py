@@ -1,0 +1,23 @@
+"""The official files that the workflows use, at the addresses that ComfyUI's own templates give."""
+
+
+def _download(repository: str, path: str) -> tuple[str, dict[str, str]]:
+    *_, directory, name = path.split("/")
+    url = f"https://huggingface.co/Comfy-Org/{repository}/resolve/main/{path}"
+    return name, {"name": name, "url": url, "directory": directory}
+
+
+DOWNLOADS = dict(
+    [
+        _download("HiDream-O1-Image", "checkpoints/hidream_o1_image_dev_fp8_scaled.safetensors"),
+        _download("HiDream-O1-Image", "checkpoints/hidream_o1_image_bf16.safetensors"),
+        _download("z_image_turbo", "split_files/diffusion_models/z_image_turbo_bf16.safetensors"),
+        _download("z_image_turbo", "split_files/text_encoders/qwen_3_4b.safetensors"),
+        _download("z_image_turbo", "split_files/vae/ae.safetensors"),
+        _download("flux2-klein", "split_files/diffusion_models/flux-2-klein-4b.safetensors"),
+        _download("flux2-dev", "split_files/vae/flux2-vae.safetensors"),
+        _download("Qwen-Image-2.1", "diffusion_models/qwen_image_2.1_int8_convrot.safetensors"),
+        _download("Qwen-Image-2.1", "text_encoders/qwen3vl_8b_int8_convrot.safetensors"),
+        _download("Qwen-Image-2.1", "vae/qwen_image_2.1_vae_bf16.safetensors"),
+    ]
+)

@@ -1,0 +1,74 @@
+// The area at the foot of a node, in the classic canvas and in Nodes 2.0.
+
+const MARGIN = 10; // the canvas's own, around a widget
+const TALLEST = 180; // more than this scrolls
+const PROGRESS_TEXT = "$$node-text-preview";
+
+/** Strings among `children` become text nodes, so what a user typed is never read as markup. */
+export function element(tag, className = "", children = []) {
+  const made = Object.assign(document.createElement(tag), { className });
+  for (const child of children) made.append(child);
+  return made;
+}
+
+export class Panel {
+  #node;
+  #placeholder;
+  #widget = null;
+  #height = TALLEST;
+  #content = element("div", "qwenbridge-content");
+  #frame = element("div", "qwenbridge-panel", [this.#content]);
+
+  /** With a `placeholder` the panel is always there. Without, it comes with the first thing to show, and fits it. */
+  constructor(node, placeholder) {
+    this.#node = node;
+    this.#placeholder = placeholder;
+    // Tells Nodes 2.0 to leave the wheel to a panel that has been clicked.
+    Object.assign(this.#frame, { tabIndex: 0 }).dataset.captureWheel = "true";
+    this.#setHeight(placeholder ? TALLEST : 0);
+    if (placeholder) this.show([]);
+    else new ResizeObserver(() => this.#fit()).observe(this.#content);
+  }
+
+  /** Replace what is shown. `follow` keeps the end in view, unless the user has scrolled up. */
+  show(views, { follow = false } = {}) {
+    const frame = this.#frame;
+    const wasAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < 4;
+    if (!views.length && this.#placeholder) views = [element("p", "qwenbridge-quiet", [this.#placeholder])];
+    this.#content.replaceChildren(...views);
+    this.#dropProgressText();
+    if (views.length) this.#attach();
+    if (follow && wasAtEnd) frame.scrollTop = frame.scrollHeight;
+    this.#node.setDirtyCanvas(true, true);
+  }
+
+  #attach() {
+    if (this.#widget) return;
+    const least = () => this.#height + 2 * MARGIN;
+    this.#widget = this.#node.addDOMWidget("qwenbridge_panel", "qwenbridge_panel", this.#frame, {
+      serialize: false, // keeps it out of the prompt
+      hideOnZoom: false,
+      hideInPanel: true,
+      getMinHeight: least,
+      getMaxHeight: this.#placeholder ? undefined : least,
+    });
+    this.#widget.serialize = false; // and this out of the saved workflow
+  }
+
+  #fit() {
+    // Content that is off screen measures 0.
+    if (this.#content.offsetHeight) this.#setHeight(Math.min(this.#content.offsetHeight, TALLEST));
+    this.#node.setDirtyCanvas(true, true);
+  }
+
+  #setHeight(height) {
+    this.#height = height;
+    this.#frame.style.minHeight = `${height}px`;
+  }
+
+  /** The server also sends an error as progress text, which would repeat it and then outlive it. */
+  #dropProgressText() {
+    const widget = this.#node.widgets?.find(({ name }) => name === PROGRESS_TEXT);
+    if (widget) this.#node.removeWidget(widget);
+  }
+}

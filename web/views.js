@@ -1,0 +1,56 @@
+// What a panel can show. The inspector's report is laid out in encoders/report.py.
+
+import { element } from "./panel.js";
+
+const ROLES = { template: "template", prompt: "your prompt", image: "image" };
+
+const number = (value) => value.toLocaleString("en");
+const paragraph = (className, text) => element("p", className, [text]);
+
+export const noticesView = (notices) => notices.map((notice) => paragraph("qwenbridge-notice", notice));
+
+export const errorView = (message) => paragraph("qwenbridge-error", message.trim());
+
+export function replyView({ prompt, reasoning }) {
+  const thought = reasoning ? [paragraph("qwenbridge-reasoning qwenbridge-quiet", reasoning)] : [];
+  return element("div", "qwenbridge-reply", [...thought, paragraph("qwenbridge-written", prompt)]);
+}
+
+export const reportView = ({ entries }) => element("div", "qwenbridge-report", entries.map(entryView));
+
+function entryView(entry) {
+  const trimmed = [element("b", "", ["Trimmed: "]), element("s", "", [entry.trimmed])];
+  return element("section", "qwenbridge-entry", [
+    ...countView(entry),
+    legendView(entry.pieces),
+    ...entry.notes.map((note) => paragraph("qwenbridge-note", note)),
+    element("div", "qwenbridge-pieces", entry.pieces.flatMap(pieceView)),
+    ...(entry.trimmed ? [element("p", "qwenbridge-trimmed", trimmed)] : []),
+  ]);
+}
+
+function countView({ title, raw, token_count: count, trained_length: trained }) {
+  const heading = element("header", "", [
+    element("b", "", [(title ?? "Qwen tokens") + (raw ? ", raw" : "")]),
+    element("span", "", [trained ? `${number(count)} of ${number(trained)} trained tokens` : `${number(count)} tokens`]),
+  ]);
+  if (!trained) return [heading];
+  const filled = element("div", count > trained ? "qwenbridge-over" : "");
+  filled.style.width = `${Math.min(100, (100 * count) / trained)}%`;
+  return [heading, element("div", "qwenbridge-gauge", [filled])];
+}
+
+function legendView(pieces) {
+  const keys = Object.entries(ROLES).flatMap(([role, label]) => {
+    const count = pieces.reduce((sum, piece) => sum + (piece.role === role ? piece.count : 0), 0);
+    return count ? [element("span", `qwenbridge-${role}`, [`${label} ${number(count)}`])] : [];
+  });
+  return element("div", "qwenbridge-legend", keys);
+}
+
+function pieceView({ role, text, ids, count }) {
+  const label = role === "image" ? `image: ${number(count)} tokens` : text.replaceAll("\n", "↵");
+  const piece = element("span", `qwenbridge-piece qwenbridge-${role}`, [label]);
+  piece.title = role === "image" ? `${text}, id ${ids[0]}` : `${ids.length > 1 ? "ids" : "id"} ${ids.join(", ")}`;
+  return text.endsWith("\n") ? [piece, element("br")] : [piece];
+}
