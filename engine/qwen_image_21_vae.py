@@ -44,7 +44,7 @@ class Convolution:
         weights.runtime.settle(self.weight)
 
     def __call__(self, x: mx.array, seams: Seams) -> mx.array:
-        x = mx.pad(seams.window(self, x, self.stride), ((0, 0), (2 - self.stride, 1), (0, 0)))
+        x = mx.pad(seams.window(self, x, self.stride), [(0, 0), (2 - self.stride, 1), (0, 0)])
         return mx.conv2d(x[None], self.weight, stride=self.stride)[0] + self.bias
 
 
@@ -58,7 +58,7 @@ class WithShortcut:
 
 def _residual(weights: Weights) -> StripLayer:
     at = weights.at("residual").at
-    layers = [_activation(at(0)), Convolution(at(2)), _activation(at(3)), Convolution(at(6))]
+    layers: list[StripLayer] = [_activation(at(0)), Convolution(at(2)), _activation(at(3)), Convolution(at(6))]
     return WithShortcut(layers, _pointwise(weights.at("shortcut")) if "shortcut.weight" in weights else lambda x: x)
 
 
@@ -73,7 +73,7 @@ def _averaged(stage: Stage, x: mx.array) -> mx.array:
     """Lay each 2 x 2 block out as (channel, frame, row, column), earlier frames zero, and average neighbours."""
     rows, columns = x.shape[0] // 2, x.shape[1] // 2
     blocks = x.reshape(rows, 2, columns, 2, -1).transpose(0, 2, 4, 1, 3).reshape(rows, columns, -1, 4)
-    blocks = mx.pad(blocks, ((0, 0), (0, 0), (0, 0), (4 * (stage.frames - 1), 0)))
+    blocks = mx.pad(blocks, [(0, 0), (0, 0), (0, 0), (4 * (stage.frames - 1), 0)])
     return blocks.reshape(rows, columns, stage.outputs, -1).mean(axis=-1)
 
 
