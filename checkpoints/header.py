@@ -63,7 +63,7 @@ class Header:
         if not self.path.is_file() or file_stamp(self.path) != self.stamp:
             raise QwenBridgeError(f"{self.path.name} has changed or gone since it was loaded. Run the workflow again.")
         if entry.nbytes == 0:  # which cannot be mapped
-            return np.empty(0, STORAGE_TYPES[entry.dtype])
+            return np.empty(entry.shape, STORAGE_TYPES[entry.dtype])
         flat = np.memmap(self.path, STORAGE_TYPES[entry.dtype], "r", entry.offset, (math.prod(entry.shape),))
         return np.asarray(flat).reshape(entry.shape)
 
