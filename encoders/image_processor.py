@@ -45,19 +45,25 @@ class ImageProcessor:
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
                 raise QwenBridgeError(f"The image processor's {name} is {value!r}. Give a whole number above 0.")
+        for name in ("image_mean", "image_std"):
+            values = np.atleast_1d(getattr(self, name))
+            if values.dtype.kind not in "if" or values.shape not in ((1,), (3,)):
+                raise QwenBridgeError(f"The image processor's {name} is {values.tolist()}. Give one or three numbers.")
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor":
         """The settings saved in a model folder, at its top or under `processor/`."""
         saved = _read_settings(Path(folder))
         size = saved.get("size") or {}
+        if not isinstance(size, dict):
+            raise QwenBridgeError(f"The image processor's size is {size!r}. Give shortest_edge and longest_edge.")
         settings = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
         settings |= {field.name: saved[field.name] for field in fields(cls) if saved.get(field.name) is not None}
         given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
         return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
 
     def __call__(self, images: Sequence[ImageLike]) -> VisionInput:
-        """Pillow images, or [H, W, C] arrays of uint8 or of floats in 0..1. Floats stay unrounded unless resized."""
+        """Pillow images, or [H, W, C] arrays of uint8 or of floats in 0..1. RGB floats are rounded only to resize."""
         sized = [self.resize(image, number) for number, image in enumerate(images, 1)]
         side = self.patch_size
         grids = np.array([(1, image.shape[0] // side, image.shape[1] // side) for image in sized], np.int64)
@@ -81,13 +87,16 @@ class ImageProcessor:
         return across * step, down * step
 
     def resize(self, image: ImageLike, number: int = 1) -> np.ndarray:
-        """[H, W, 3]: the picture that is cut into patches."""
+        """[H, W, 3]: the picture that is cut into patches. White shows through any transparency."""
         if isinstance(image, Image.Image):
             check_size(image.size, number)
-            image = image.convert("RGB")
+            image = image.convert("RGBA" if "A" in image.getbands() or "transparency" in image.info else "RGB")
         array = np.asarray(image)
         check_array(array, number)
-        height, width = array.shape[:2]
+        height, width, channels = array.shape
+        if channels == 4:
+            white = Image.new("RGBA", (width, height), "white")
+            array = np.asarray(Image.alpha_composite(white, to_pillow(array, "RGBA")))[..., :3]
         step = self.patch_size * self.merge_size
         if not self.do_resize and (width % step or height % step):
             raise QwenBridgeError(
@@ -95,7 +104,7 @@ class ImageProcessor:
             )
         size = self.resized_size((width, height)) if self.do_resize else (width, height)
         if size == (width, height):
-            return np.broadcast_to(array[..., :3], (height, width, 3))
+            return np.broadcast_to(array, (height, width, 3))
         return np.array(to_pillow(array, "RGB").resize(size, self.resample))
 
     def _write_patches(self, image: np.ndarray, patches: NDArray[np.float32]) -> None:

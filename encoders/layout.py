@@ -21,7 +21,7 @@ _PASTED = re.compile(
     r"""
       (?P<string>"(?:[^"\\\n]|\\.)*"?)
     | (?P<quoted>[“”„][^“”„"\n]*[“”"]|['‘’][^'‘’"\n]*['‘’])
-    | (?P<blank>```(?:json)?|`|[\ufeff\u200b]|[^\S\n]|(?<=[^\s\[{,，])[,，](?=\s*[\]}]))
+    | (?P<blank>```(?:json)?|`|//.*|[\ufeff\u200b]|[^\S\n]|(?<=[^\s\[{,，])[,，](?=\s*[\]}]))
     | (?P<lookalike>[，：［］【】｛｝−()])
     """,
     re.VERBOSE | re.IGNORECASE,

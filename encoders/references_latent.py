@@ -56,10 +56,9 @@ def prepare_common_area(
         to_pillow(image, "RGBA").resize(size, Image.Resampling.LANCZOS)
         for image, size in zip(images, sizes, strict=True)
     ]
-    seen = tuple(np.array(over_white(picture)) for picture in pictures)
-    # Each vision token stands for 2 x 2 of the picture's latent cells, so the processor must keep the size.
-    vision = ImageProcessor(do_resize=False)(seen)
-    return References(family.name, *(target or sizes[0]), tuple(map(np.array, pictures)), seen, vision)
+    processor = ImageProcessor()  # it enlarges only what has under 256 x 256 pixels
+    seen = tuple(np.array(processor.resize(over_white(picture), number)) for number, picture in enumerate(pictures, 1))
+    return References(family.name, *(target or sizes[0]), tuple(map(np.array, pictures)), seen, processor(seen))
 
 
 def _common_area_size(image: np.ndarray, resolution: int, number: int) -> Size:
