@@ -83,9 +83,10 @@ def _misfit(change: Any, shape: Shape) -> list[int] | None:
         return None
     if middle is not None:  # a factored convolution kernel, which none of these models has
         return list(middle.shape)
+    misfits = [product for product in products if product != _as_matrix(shape)]
     if magnitudes is not None and magnitudes.numel() not in _as_matrix(shape):
-        return list(magnitudes.shape)
-    return next((product for product in products if product != _as_matrix(shape)), None)
+        misfits.append(list(magnitudes.shape))
+    return next(iter(misfits), None)
 
 
 def _as_matrix(shape: Sequence[int]) -> list[int]:

@@ -131,7 +131,7 @@ class Half:
         self.entry = Convolution(weights.at("conv1"))
         self.before, self.after = _residual(weights.at("middle.0")), _residual(weights.at("middle.2"))
         self.attention = Attention(weights.at("middle.1"), strip_values)
-        self.head = [_activation(weights.at("head.0")), Convolution(weights.at("head.2"))]
+        self.head: list[StripLayer] = [_activation(weights.at("head.0")), Convolution(weights.at("head.2"))]
 
 
 class Encoder(Half):

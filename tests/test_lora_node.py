@@ -1,0 +1,156 @@
+"""QwenBridge LoRA: every trainer's naming gives the result of ComfyUI's own, and the node says what matched."""
+
+import json
+from functools import cache
+
+import nodes
+import pytest
+import torch
+from comfy_server import JobError
+
+from qwenbridge import QwenBridgeError
+from qwenbridge.nodes.lora import Lora
+from support import calls, loras, tiny
+from support.compare import relative_error
+from support.files import encode, sample
+from support.graph import Graph
+
+# By family: a module in ComfyUI's files, its name or the names of its parts in diffusers, and its shape.
+MODULES = {
+    "hidream_o1": [
+        ("language_model.layers.0.self_attn.q_proj", None, (256, 64)),
+        ("t_embedder1.mlp.0", None, (64, 256)),
+    ],
+    "z_image": [
+        ("layers.0.attention.qkv", [f"layers.0.attention.to_{part}" for part in "qkv"], (768, 256)),
+        ("layers.1.attention.out", ["layers.1.attention.to_out.0"], (256, 256)),
+        ("final_layer.linear", ["all_final_layer.2-1.linear"], (64, 256)),
+    ],
+    "flux2_klein": [
+        ("double_blocks.0.txt_attn.qkv", [f"transformer_blocks.0.attn.add_{p}_proj" for p in "qkv"], (384, 128)),
+        ("single_blocks.1.linear1", ["single_transformer_blocks.1.attn.to_qkv_mlp_proj"], (1152, 128)),
+        ("single_stream_modulation.lin", ["single_stream_modulation.linear"], (384, 128)),
+    ],
+    "qwen_image_21": [
+        (
+            "transformer_blocks.0.img_mlp.gate_up",
+            ["transformer_blocks.0.img_mlp.gate_layer", "transformer_blocks.0.img_mlp.proj"],
+            (768, 128),
+        ),
+    ],
+}
+KOHYA, PEFT, PEFT_NAMED = ("lora_down", "lora_up"), ("lora_A", "lora_B"), ("lora_A.default", "lora_B.default")
+STYLES = {
+    "diffusion_model.": PEFT, "diffusion_model.model.": PEFT, "model.": PEFT_NAMED, "transformer.": PEFT,
+    "": PEFT_NAMED, "base_model.model.": PEFT, "base_model.model.model.": PEFT,
+    "lora_unet_": KOHYA, "lora_transformer_": KOHYA, "lycoris_": KOHYA,
+}  # fmt: skip
+ON_BOTH = [(family, engine) for family in MODULES for engine in ("mlx", "torch")][:-1]
+
+
+@pytest.fixture(scope="module")
+def load(files):
+    @cache
+    def prompts(family):
+        return calls.encode(calls.load(files[family], "mlx" if family == "qwen_image_21" else "torch").clip)
+
+    return cache(lambda family, engine: (calls.load(files[family], engine).model, prompts(family)))
+
+
+def spelled(family, prefix, in_parts):
+    """One and the same change to a family's modules, in a trainer's style."""
+    tensors, (down_name, up_name) = {}, STYLES[prefix]
+    for module, parts, shape in MODULES[family]:
+        up, down = loras.lora({"": shape}, "peft").values()
+        names = parts if in_parts and parts else [module]
+        for name, rows in zip(names, up.chunk(len(names)), strict=True):
+            stem = prefix + (name.replace(".", "_") if prefix.endswith("_") else name)
+            tensors |= {f"{stem}.{down_name}.weight": down.clone(), f"{stem}.{up_name}.weight": rows.clone()}
+    return tensors
+
+
+def stock(model, name):
+    return nodes.LoraLoaderModelOnly().load_lora_model_only(model, name, 1)[0]
+
+
+@pytest.mark.parametrize(("family", "engine"), ON_BOTH)
+def test_every_naming_gives_the_same_picture(models, load, family, engine):
+    model, prompts = load(family, engine)
+    native = loras.write(models, spelled(family, "diffusion_model.", False))
+    expected = calls.sample(stock(model, native), prompts, steps=1)
+    assert relative_error(calls.sample(model, prompts, steps=1), expected) > 0.01
+    for in_parts in (False, True):
+        targets = []
+        for prefix in STYLES:
+            name = loras.write(models, spelled(family, prefix, in_parts))
+            assert "did not match" not in calls.shown(Lora.run, model, name, 1)
+            patched = Lora.run(model, name, 1)[0]
+            targets.append({key: [patch[3] for patch in patches] for key, patches in patched.patches.items()})
+        assert all(each == targets[0] for each in targets)
+        assert relative_error(calls.sample(patched, prompts, steps=1), expected) < 1e-5
+
+
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+def test_kleins_last_modulation_has_its_halves_swapped_in_diffusers(models, load, engine):
+    model, prompts = load("flux2_klein", engine)
+    native = loras.lora({"diffusion_model.final_layer.adaLN_modulation.1": (256, 128)}, "peft")
+    up, down = native.values()
+    swapped = {"norm_out.linear.lora_B.weight": up.roll(128, 0), "norm_out.linear.lora_A.weight": down}
+    expected = calls.sample(stock(model, loras.write(models, native)), prompts, steps=1)
+    patched = Lora.run(model, loras.write(models, swapped), 1)[0]
+    assert relative_error(calls.sample(patched, prompts, steps=1), expected) < 1e-5
+
+
+def test_an_alpha_in_diffusers_metadata_counts(models, load):
+    model, prompts = load("hidream_o1", "mlx")
+    tensors = spelled("hidream_o1", "transformer.", False)
+    metadata = {"lora_adapter_metadata": json.dumps({"transformer.lora_alpha": 2, "transformer.r": loras.RANK})}
+    with_alpha = Lora.run(model, loras.write(models, tensors, metadata), 1)[0]
+    halved = Lora.run(model, loras.write(models, tensors), 0.5)[0]
+    assert relative_error(calls.sample(with_alpha, prompts), calls.sample(halved, prompts)) < 1e-6
+
+
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+@pytest.mark.parametrize("stem", ["text_encoder.model.layers.0.mlp.up_proj", "lora_te_layers_0_mlp_up_proj"])
+def test_a_text_encoders_layers_match_too(models, files, engine, stem):
+    model, clip, _ = calls.load(files["z_image"], engine)
+    native = loras.write(models, loras.lora({"text_encoders.transformer.model.layers.0.mlp.up_proj": (64, 64)}))
+    changed = nodes.LoraLoader().load_lora(model, clip, native, 1, 1)[1]
+    ours = Lora.run(model, loras.write(models, loras.lora({stem: (64, 64)})), 1, clip)[1]
+    plain, expected, result = (calls.encode(each).positive[0][0] for each in (clip, changed, ours))
+    assert relative_error(result, expected) < 1e-6 < 1e-3 < relative_error(plain, expected)
+
+
+def test_the_node_shows_what_matched_and_what_did_not(server, models, files):
+    def run(tensors):
+        graph = Graph(server)
+        loader = graph.add("QwenBridgeLoader", **files["hidream_o1"].loader_inputs())
+        lora = graph.add("QwenBridgeLora", model=loader[0], lora_name=loras.write(models, tensors), strength=1)
+        graph.result(sample(graph, lora[0], encode(graph, loader[1]))[0])
+        return graph.shown(lora)
+
+    stranger = loras.lora({"unet.mid_block": (8, 8)}, "diff")
+    with pytest.raises(JobError, match=r"No layer of .* matches this HiDream-O1 model. Its keys look like unet.mid"):
+        run(stranger)
+    shown = run(spelled("hidream_o1", "model.", False) | stranger)
+    assert "Matched 2 layers of the model and 0 of the text encoder." in shown
+    assert "1 keys did not match: unet.mid_block.diff." in shown
+
+
+@pytest.mark.parametrize("kind", loras.KINDS)
+def test_wrong_shapes_are_an_error(models, load, kind):
+    name = loras.write(models, loras.lora({"model.t_embedder1.mlp.0": (128, 256)}, kind))
+    with pytest.raises(QwenBridgeError, match=r"is \[128, 256\], where the model's is \[64, 256\]"):
+        Lora.run(load("hidream_o1", "mlx")[0], name, 1)
+
+
+def test_half_a_lora_is_an_error(models, load):
+    name = loras.write(models, {"model.t_embedder1.mlp.0.lora_up.weight": torch.ones(64, 4)})
+    with pytest.raises(QwenBridgeError, match=r"lacks model.t_embedder1.mlp.0.lora_down.weight"):
+        Lora.run(load("hidream_o1", "mlx")[0], name, 1)
+
+
+def test_a_name_cannot_leave_the_lora_folder(models, load):
+    tiny.save(spelled("hidream_o1", "model.", False), models / "outside.safetensors")
+    with pytest.raises(QwenBridgeError, match="is not in models/loras"):
+        Lora.run(load("hidream_o1", "mlx")[0], "../outside.safetensors", 1)
