@@ -57,7 +57,7 @@ class ChatTokenizer:
         for conversation in _CONVERSATIONS:
             try:
                 rendered = str(render(conversation, chat_template=self._template, tokenize=False, **variables))
-            except TemplateError as error:
+            except (TemplateError, TypeError) as error:
                 failure = str(error)
                 continue
             if all(place in rendered for place in texts):

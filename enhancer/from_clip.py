@@ -18,11 +18,13 @@ from ..errors import QwenBridgeError
 from ..families import TURN_END_ID
 from ..notices import notify
 from .chat import TOP_K, TOP_P, Chat, OnToken, Request, Write
-from .chat_families import THINK_TAGS
+from .chat_families import THINK_TAGS, THOUGHT_CHANNEL, Marks
 from .decoding import IncrementalTranscript, Transcript
 from .reply import lead_in
 
 _REMEDY = "Connect a Qwen3 text encoder, or disconnect clip and choose an llm_name."
+# Core decodes every family's reasoning as think tags, but Gemma 4's opening only once it is complete.
+_CORE_MARKS = Marks((*THINK_TAGS.reasoning, *THOUGHT_CHANNEL.reasoning), THINK_TAGS.answer)
 
 
 def clip_chat(clip: CLIP, request: Request) -> Chat:
@@ -35,14 +37,13 @@ def clip_chat(clip: CLIP, request: Request) -> Chat:
     write = partial(_write_on_torch, clip, model)
     if TURN_END_ID in model.config.stop_tokens:
         return _qwen3_chat(request, write, hasattr(writer, "visual"))
-    # Core's tokenizers bring their own template, and decode every family's reasoning as think tags.
     opening, closing = _frame(clip, request.thinking)
     if not closing:
         notify("ComfyUI has no chat template for this CLIP, so it may go on with your text instead of rewriting it.")
     return Chat(
         ids=[*opening, *_spelled_out(clip, f"{request.instructions}\n\n{request.prompt}"), *closing],
-        lead_in=lead_in(clip.decode(closing), THINK_TAGS),
-        marks=THINK_TAGS,
+        lead_in=lead_in(clip.decode(closing), _CORE_MARKS),
+        marks=_CORE_MARKS,
         stop_ids=model.config.stop_tokens,
         transcript=Transcript(clip.decode),
         write=write,

@@ -59,6 +59,7 @@ class TransformersWriter:
             max_new_tokens=request.max_tokens,
             do_sample=False,
             num_beams=1,
+            num_return_sequences=1,
             use_cache=True,  # training often leaves it off in a config
             logits_processor=steps,
             streamer=_Relay(on_token),
