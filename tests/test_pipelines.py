@@ -1,0 +1,182 @@
+"""Whole runs on MLX through the server, from prompt text to latent and picture, against diffusers' pipelines.
+
+Both start from the same noise. Each works out its own tokens, references and sigmas.
+"""
+
+from typing import NamedTuple
+
+import comfy.sample
+import diffusers
+import numpy as np
+import pytest
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler as Scheduler
+
+from support import oracles, tiny
+from support.compare import relative_error
+from support.editing import images_node
+from support.files import empty, encode, ksample, sample
+from support.graph import Graph
+from support.processors import as_image, picture, pillow, qwen3_vl_processor, qwen_tokenizer
+from support.tiny_flux_vae import tiny_flux_vae
+from support.tiny_qwen_vae import tiny_qwen_vae
+
+PROMPT, NEGATIVE = "a (red:1.2) cat holding a sign, “你好”", "blurry"
+WIDTH, HEIGHT, SEED = 96, 64, 1
+TOLERANCE = 1e-3
+KLEIN_REFERENCES = [picture(70, 66), picture(64, 80)]
+
+
+class Result(NamedTuple):
+    latent: np.ndarray  # as ComfyUI holds it
+    picture: np.ndarray
+
+
+def oracle(build, architecture):
+    return build(architecture, tiny.weights(architecture))
+
+
+def start(channels, scale):
+    return comfy.sample.prepare_noise(torch.zeros(1, channels, HEIGHT // scale, WIDTH // scale), SEED)
+
+
+def run(pipeline, latents, **call):
+    """The last state of a pipeline's loop, and its picture."""
+    states = []
+    pipeline.set_progress_bar_config(disable=True)
+    output = pipeline(
+        prompt=PROMPT, width=WIDTH, height=HEIGHT, latents=latents, output_type="np",
+        callback_on_step_end=lambda _, step, time, values: states.append(values["latents"]) or {}, **call,
+    )  # fmt: skip
+    return states[-1], output.images
+
+
+def unpacked(tokens):
+    return tokens.mT.unflatten(2, (HEIGHT // 16, WIDTH // 16))
+
+
+def loaded(server, files):
+    graph = Graph(server)
+    return graph, graph.add("QwenBridgeLoader", **files.loader_inputs())
+
+
+def finished(graph, loader, sampler):
+    latent = graph.save(sampler[0])
+    decoded = graph.result(graph.add("VAEDecode", samples=sampler[0], vae=loader[2])[0])
+    return Result(np.load(latent), decoded)
+
+
+def assert_equal(actual, expected):
+    assert relative_error(actual.latent, expected.latent) < TOLERANCE
+    assert relative_error(actual.picture, expected.picture) < TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def qwen3():
+    return oracle(oracles.transformers_qwen3, tiny.QWEN3)
+
+
+def test_z_image(server, files, qwen3):
+    vae, denoiser = tiny_flux_vae("z_image"), oracle(oracles.diffusers_z_image, tiny.Z_IMAGE)
+    pipeline = diffusers.ZImagePipeline(Scheduler(shift=3), vae, qwen3, qwen_tokenizer(), denoiser)
+    # Its guidance counts from 0, and it has no sampler but Euler.
+    state, image = run(pipeline, start(16, 8), negative_prompt=NEGATIVE, guidance_scale=2, num_inference_steps=4)
+
+    graph, loader = loaded(server, files["z_image"])
+    prompts = encode(graph, loader[1], PROMPT, NEGATIVE)
+    sampler = ksample(graph, loader[0], prompts, empty(graph, WIDTH, HEIGHT), steps=4, cfg=3)
+    expected = Result(state / vae.config.scaling_factor + vae.config.shift_factor, image)
+    assert_equal(finished(graph, loader, sampler), expected)
+
+
+@pytest.fixture(scope="module")
+def klein(qwen3):
+    denoiser = oracle(oracles.diffusers_flux2_klein, tiny.FLUX2_KLEIN)
+    parts = Scheduler(use_dynamic_shifting=True), tiny_flux_vae("flux2_klein"), qwen3, qwen_tokenizer(), denoiser
+
+    def result(pipeline=diffusers.Flux2KleinPipeline, **call):
+        state, image = run(pipeline(*parts), start(128, 16), num_inference_steps=2, **call)
+        return Result(unpacked(state), image)
+
+    return result
+
+
+@pytest.fixture(scope="module")
+def klein_edits(klein):
+    """By whether the references' keys and values are kept, which changes the result."""
+    images = list(map(pillow, KLEIN_REFERENCES))
+    edits = {False: klein(image=images, guidance_scale=1), True: klein(diffusers.Flux2KleinKVPipeline, image=images)}
+    assert relative_error(edits[True].latent, edits[False].latent) > 3 * TOLERANCE
+    return edits
+
+
+def test_klein_text_to_image_with_guidance(server, files, klein):
+    graph, loader = loaded(server, files["flux2_klein"])
+    prompts = encode(graph, loader[1], PROMPT)
+    sampler = sample(graph, loader[0], prompts, empty(graph, WIDTH, HEIGHT), recipe="flux2_klein_base")
+    assert_equal(finished(graph, loader, sampler), klein(guidance_scale=5))
+
+
+@pytest.mark.parametrize("recipe", ["flux2_klein_distilled", "flux2_klein_kv"])
+def test_a_klein_edit_with_two_references(server, files, klein_edits, recipe):
+    graph, loader = loaded(server, files["flux2_klein"])
+    images = images_node(graph, loader[1], KLEIN_REFERENCES, loader[2], width=WIDTH, height=HEIGHT)
+    sampler = sample(graph, loader[0], encode(graph, loader[1], PROMPT, references=images[0]), images[1], recipe=recipe)
+    assert_equal(finished(graph, loader, sampler), klein_edits[recipe == "flux2_klein_kv"])
+
+
+@pytest.mark.parametrize("cached", [False, True], ids=["ReferenceLatent", "FluxKVCache"])
+def test_a_klein_edit_with_stock_nodes_alone(server, files, klein_edits, cached):
+    graph, loader = loaded(server, files["flux2_klein"])
+    conditioning = graph.add("CLIPTextEncode", clip=loader[1], text=PROMPT)[0]
+    for reference in KLEIN_REFERENCES:
+        latent = graph.add("VAEEncode", pixels=graph.feed(as_image(reference), "IMAGE"), vae=loader[2])
+        conditioning = graph.add("ReferenceLatent", conditioning=conditioning, latent=latent[0])[0]
+    model = graph.add("FluxKVCache", model=loader[0]) if cached else loader
+    sampler = graph.add(
+        "SamplerCustomAdvanced",
+        noise=graph.add("RandomNoise", noise_seed=SEED)[0],
+        guider=graph.add("BasicGuider", model=model[0], conditioning=conditioning)[0],
+        sampler=graph.add("KSamplerSelect", sampler_name="euler")[0],
+        sigmas=graph.add("Flux2Scheduler", steps=2, width=WIDTH, height=HEIGHT)[0],
+        latent_image=graph.add("EmptyFlux2LatentImage", width=WIDTH, height=HEIGHT, batch_size=1)[0],
+    )
+    assert_equal(finished(graph, loader, sampler), klein_edits[cached])
+
+
+@pytest.fixture(scope="module")
+def qwen_image_21():
+    vae = tiny_qwen_vae()
+    pipeline = diffusers.QwenImage21Pipeline(
+        Scheduler(use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02),
+        vae,
+        oracle(oracles.transformers_qwen3_vl, tiny.QWEN3_VL),
+        qwen3_vl_processor(),
+        oracle(oracles.diffusers_qwen_image_21, tiny.QWEN_IMAGE_21),
+    )
+    mean, std = (torch.tensor(values)[:, None, None] for values in (vae.config.latents_mean, vae.config.latents_std))
+
+    def result(**call):
+        state, image = run(pipeline, start(64, 16).flatten(2).mT, num_inference_steps=4, true_cfg_scale=2, **call)
+        return Result(unpacked(state) * std + mean, image)
+
+    return result
+
+
+def test_qwen_image_21_text_to_image(server, files, qwen_image_21):
+    graph, loader = loaded(server, files["qwen_image_21"])
+    sampler = sample(graph, loader[0], encode(graph, loader[1], PROMPT), empty(graph, WIDTH, HEIGHT), steps=4, cfg=2)
+    assert_equal(finished(graph, loader, sampler), qwen_image_21(negative_prompt=""))
+
+
+def test_a_qwen_image_21_edit_with_two_references_one_with_alpha(server, files, qwen_image_21):
+    # At 320 x 224 and 192 x 352 they are just large enough for diffusers, whose processor must not enlarge them.
+    references, resolution = [picture(150, 105, 4), picture(200, 370)], 264
+    graph, loader = loaded(server, files["qwen_image_21"])
+    images = images_node(graph, loader[1], references, loader[2], width=WIDTH, height=HEIGHT, resolution=resolution)
+    prompts = encode(graph, loader[1], PROMPT, NEGATIVE, references=images[0])
+    sampler = sample(graph, loader[0], prompts, images[1], steps=4, cfg=2)
+    expected = qwen_image_21(
+        image=list(map(pillow, references)), output_resolution=resolution, negative_prompt=NEGATIVE
+    )
+    assert_equal(finished(graph, loader, sampler), expected)
