@@ -26,15 +26,19 @@ export class Panel {
     // Tells Nodes 2.0 to leave the wheel to a panel that has been clicked.
     Object.assign(this.#frame, { tabIndex: 0 }).dataset.captureWheel = "true";
     this.#setHeight(placeholder ? TALLEST : 0);
-    if (placeholder) this.show([]);
+    if (placeholder) this.clear(placeholder);
     else new ResizeObserver(() => this.#fit()).observe(this.#content);
+  }
+
+  /** Empty the panel. One that is always there says `status` instead. */
+  clear(status) {
+    this.show(this.#placeholder ? [element("p", "qwenbridge-quiet", [status])] : []);
   }
 
   /** Replace what is shown. `follow` keeps the end in view, unless the user has scrolled up. */
   show(views, { follow = false } = {}) {
     const frame = this.#frame;
     const wasAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < 4;
-    if (!views.length && this.#placeholder) views = [element("p", "qwenbridge-quiet", [this.#placeholder])];
     this.#content.replaceChildren(...views);
     this.#dropProgressText();
     if (views.length) this.#attach();
@@ -56,8 +60,8 @@ export class Panel {
   }
 
   #fit() {
-    // Content that is off screen measures 0.
-    if (this.#content.offsetHeight) this.#setHeight(Math.min(this.#content.offsetHeight, TALLEST));
+    const height = this.#content.offsetHeight; // 0 while off screen
+    if (height) this.#setHeight(this.#content.hasChildNodes() ? Math.min(height, TALLEST) : 0);
     this.#node.setDirtyCanvas(true, true);
   }
 

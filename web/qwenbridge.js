@@ -27,6 +27,12 @@ function runningNode(id) {
   return inner.reduce((node, step) => node?.subgraph?.getNodeById(step), app.rootGraph.getNodeById(first));
 }
 
+/** The job may be another tab's, where the same id is another node's. */
+function panelOf(id, type) {
+  const node = runningNode(id);
+  return node?.comfyClass === type ? panels.get(node) : undefined;
+}
+
 /** A stored output's key is the node's id, after the id of its subgraph if it is in one. */
 function storedNode(key) {
   const [id, subgraph] = key.split(":").reverse();
@@ -41,12 +47,12 @@ app.registerExtension({
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
 
     // What an earlier run said no longer holds once the node runs again.
-    api.addEventListener("executing", ({ detail: id }) => panels.get(runningNode(id))?.show([]));
+    api.addEventListener("executing", ({ detail: id }) => panels.get(runningNode(id))?.clear("Running…"));
     api.addEventListener("qwenbridge.stream", ({ detail }) => {
-      panels.get(runningNode(detail.node))?.show([replyView(detail)], { follow: true });
+      panelOf(detail.node, "QwenBridgeEnhance")?.show([replyView(detail)], { follow: true });
     });
     api.addEventListener("execution_error", ({ detail }) => {
-      panels.get(runningNode(detail.node_id))?.show([errorView(detail.exception_message)]);
+      panelOf(detail.node_id, detail.node_type)?.show([errorView(detail.exception_message)]);
     });
   },
 

@@ -14,23 +14,23 @@ WIDGET_TYPES = ("COMBO", "STRING", "INT", "FLOAT", "BOOLEAN")
 GROWING = "COMFY_AUTOGROW_V3"
 
 # Width and height that hold a node and its usual notices in both renderers. Nodes 2.0 needs the more room.
+USUAL_SIZE = (340, 300)
 SIZES = {
-    "QwenBridgeLoader": (400, 350),
+    "QwenBridgeLoader": (400, 390),
     "QwenBridgeTokenizer": (280, 90),
-    "QwenBridgeLora": (400, 220),
+    "QwenBridgeLora": (300, 260),
     "QwenBridgeEncode": (340, 380),
     "QwenBridgeEnhance": (380, 660),
     "QwenBridgeImages": (280, 420),
     "QwenBridgeLayout": (280, 200),
-    "QwenBridgeSampler": (290, 520),
-    "QwenBridgeInspect": (560, 570),
-    "EmptyLatentImage": (340, 150),
+    "QwenBridgeSampler": (290, 580),
+    "QwenBridgeInspect": (560, 380),
+    "EmptyLatentImage": (340, 140),
     "LoadImage": (280, 320),
     "VAEEncode": (340, 80),
     "VAEDecode": (400, 80),
     "SetLatentNoiseMask": (340, 80),
-    "ImageCompositeMasked": (400, 200),
-    "SaveImage": (400, 480),
+    "SaveImage": (400, 440),
 }
 
 
@@ -100,12 +100,12 @@ def canvas_format(workflow: Workflow, schemas: Json) -> Json:
         for slot, socket in enumerate(entry["inputs"]):
             if isinstance(link := node.inputs.get(socket["name"]), Link):
                 output = nodes[link.source]["outputs"][link.output]
-                if output["type"] != socket["type"]:
+                if socket["type"] not in (output["type"], "*"):
                     raise ValueError(f"{node.type}.{socket['name']} takes {socket['type']}, not {output['type']}.")
                 socket["link"] = len(links) + 1
                 output["links"].append(socket["link"])
                 links.append([socket["link"], ids[link.source], link.output, ids[node], slot, socket["type"]])
-    note_width = boxes[workflow.columns[-1][0]][0] - GAP
+    note_width = max(x + width for x, _, width, _ in boxes.values())
     note = _entry("MarkdownNote", len(ids) + 1, (0, 0, note_width, NOTE_HEIGHT))
     note |= {"title": workflow.name, "widgets_values": [workflow.note]}
     return {
@@ -121,13 +121,13 @@ def canvas_format(workflow: Workflow, schemas: Json) -> Json:
 
 
 def _boxes(workflow: Workflow) -> dict[Node, tuple[int, int, int, int]]:
-    """x, y, width and height of each node. The note lies above every column but the last."""
+    """x, y, width and height of each node. The note lies above them."""
     boxes, x = {}, 0
     for column in workflow.columns:
-        y = 0 if column is workflow.columns[-1] else NOTE_HEIGHT + GAP + TITLE_HEIGHT
-        width = max(SIZES[node.type][0] for node in column)
+        y = NOTE_HEIGHT + GAP + TITLE_HEIGHT
+        width = max(SIZES.get(node.type, USUAL_SIZE)[0] for node in column)
         for node in column:
-            height = SIZES[node.type][1]
+            height = SIZES.get(node.type, USUAL_SIZE)[1]
             boxes[node] = (x, y, width, height)
             y += height + GAP + TITLE_HEIGHT
         x += width + GAP
