@@ -29,6 +29,7 @@ BASE = Path(tempfile.mkdtemp(prefix="qwenbridge-tests-"))
 args.cpu = True
 args.base_directory = str(BASE)
 
+import probe_nodes.blas  # noqa: E402, F401
 import utils.install_util  # noqa: E402, F401  (claims the name before ComfyUI puts comfy/utils.py ahead of it)
 
 _spec = importlib.util.spec_from_file_location("qwenbridge", ROOT / "__init__.py")

@@ -6,6 +6,8 @@ import folder_paths
 import numpy as np
 import torch
 
+from . import blas  # noqa: F401
+
 
 def _read(name):
     return torch.from_numpy(np.load(Path(folder_paths.get_input_directory()) / name))
