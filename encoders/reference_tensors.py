@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, Family
+from ..families import FAMILIES, MAX_PICTURE_SIDE, Family
 from ..notices import notify
 from .layout import Layout
 from .prepared import References
@@ -32,9 +32,19 @@ def encode_references(
 ) -> References:
     """Every image of every [B, H, W, C] batch as a reference, with `latents` as stock models expect them."""
     encoder = _checked_vae(family, vae) if reference_rule(family).uses_vae else None
+    if odd := [list(batch.shape) for batch in batches if batch.ndim != 4]:
+        raise QwenBridgeError(
+            f"An image arrived with the shape {odd[0]}, not [batch, height, width, channels]. "
+            "Check the node that made it; a mask needs Convert Mask to Image."
+        )
     images = [image for batch in batches for image in batch]
     arrays = [image.detach().float().cpu().numpy() for image in images]
     references = prepare_references(family, arrays, width=width, height=height, resolution=resolution, layout=layout)
+    if max(references.width, references.height) > MAX_PICTURE_SIDE:
+        raise QwenBridgeError(
+            f"Following image 1, the new picture would be {references.width} x {references.height}. "
+            f"The limit is {MAX_PICTURE_SIDE} x {MAX_PICTURE_SIDE}: set width and height, or crop the image."
+        )
     _show_costs(references, arrays)
     # Core's HiDream-O1 sizes its references by itself, so it gets them from before the last resize.
     if encoder is not None:
