@@ -59,8 +59,12 @@ class ImageProcessor:
             raise QwenBridgeError(f"The image processor's size is {size!r}. Give shortest_edge and longest_edge.")
         settings = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
         settings |= {field.name: saved[field.name] for field in fields(cls) if saved.get(field.name) is not None}
-        given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+        given: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in settings.items()
+            if value is not None
+        }
+        return cls(**given)
 
     def __call__(self, images: Sequence[ImageLike]) -> VisionInput:
         """Pillow images, or [H, W, C] arrays of uint8 or of floats in 0..1. RGB floats are rounded only to resize."""
