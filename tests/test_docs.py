@@ -1,0 +1,84 @@
+"""The manual tells the truth: its links, the way that imports run, and its tables of memory and recipes."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from bench import synthetic
+
+from qwenbridge.checkpoints import open_checkpoint
+from qwenbridge.checkpoints.flux2_klein import Flux2Klein
+from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
+from qwenbridge.checkpoints.memory import Plan, weight_bytes
+from qwenbridge.checkpoints.qwen import Decoder, TextEncoder
+from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
+from qwenbridge.checkpoints.z_image import ZImage
+from qwenbridge.sampling.recipes import RECIPES
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+ROWS = re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", PAGES[ROOT / "docs" / "architecture.md"], re.MULTILINE)
+ALLOWED = {folder: set(re.findall(r"`(\w+)`", others)) for folder, others in ROWS}
+
+
+def imported(folder):
+    """The first part of every module name that a folder imports from outside itself, ours with a dot in front."""
+    for path in (ROOT / folder).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                yield from ("." * bool(node.level) + name.split(".")[0] for name in names)
+
+
+def test_the_page_lists_every_package():
+    assert ALLOWED.keys() == {path.parent.name for path in ROOT.glob("*/__init__.py")}
+
+
+@pytest.mark.parametrize("folder", ALLOWED)
+def test_a_folder_imports_what_the_page_says(folder):
+    names = set(imported(folder))
+    assert {other for other in ALLOWED if f".{other}" in names} == ALLOWED[folder]
+    assert ("mlx" in names) == (folder == "engine")
+    if folder in ("engine", "checkpoints"):
+        assert not names & {"comfy", "torch"}
+
+
+def test_every_link_leads_somewhere():
+    for page, text in PAGES.items():
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page
+
+
+@pytest.mark.parametrize(
+    ("title", "architecture"),
+    [
+        ("HiDream-O1", HiDreamO1()),
+        ("Z-Image", ZImage()),
+        ("FLUX.2 klein 4B", Flux2Klein()),
+        ("FLUX.2 klein 9B", Flux2Klein(4096, 12288, 8, 24, 12288)),
+        ("Qwen-Image 2.1", QwenImage21()),
+        ("Qwen3-4B encoder", TextEncoder(Decoder(2560, 9728))),
+        ("Qwen3-8B and Qwen3-VL-8B encoders", TextEncoder()),
+    ],
+)
+def test_the_memory_table_is_what_the_loader_counts(tmp_path, title, architecture):
+    bf16, int8 = (
+        open_checkpoint(synthetic.write(architecture, tmp_path / f"{int8}.safetensors", int8=int8, hollow=True))
+        for int8 in (False, True)
+    )
+    columns = [(bf16, "none"), (int8, "none"), (bf16, "8bit"), (bf16, "6bit"), (bf16, "4bit")]
+    sizes = [weight_bytes(checkpoint, Plan(quantize=bits)) for checkpoint, bits in columns]
+    sizes += [architecture.family.reserve_bytes] if hasattr(architecture, "family") else []
+    assert f"| {title} | {' | '.join(f'{size / 1e9:.1f}' for size in sizes)} |" in PAGES[ROOT / "docs" / "models.md"]
+
+
+def test_the_recipe_table_has_each_recipes_steps_and_cfg():
+    for recipe in RECIPES.values():
+        assert f"| `{recipe.name}` | {recipe.steps} | {recipe.cfg} |" in PAGES[ROOT / "docs" / "nodes.md"]
