@@ -53,7 +53,7 @@ class FolderSource:
         self.folder = folder
         self.family = recognise(folder.config, folder.name)
         self.tokenizer = ChatTokenizer(folder)
-        ids, rows = max(self.tokenizer.vocabulary.tokenizer.get_vocab().values()) + 1, folder.setting("vocab_size")
+        ids, rows = max(self.tokenizer.vocabulary.tokenizer.get_vocab().values()) + 1, folder.size("vocab_size")
         if rows is not None and ids > rows:
             raise QwenBridgeError(
                 f"The tokenizer in {folder.name} has {ids:,} ids, and the model only {rows:,}. "
@@ -75,7 +75,7 @@ class FolderSource:
             | {token for token, marker in vocabulary.markers.items() if marker in stop_tokens},
             transcript=IncrementalTranscript(vocabulary.tokenizer, kept=marks.tokens),
             write=self._write,
-            context=self.folder.setting("max_position_embeddings"),
+            context=self.folder.size("max_position_embeddings"),
         )
 
     def _write(self, ids: list[int], request: Request, on_token: OnToken) -> None:

@@ -91,11 +91,11 @@ class LlmFolder:
         return folder
 
     @contextmanager
-    def loading_with(self, library: str) -> Iterator[None]:
+    def loading_with(self, library: str, *own_errors: type[Exception]) -> Iterator[None]:
         """Puts the folder's name and a remedy to what another library says about its files."""
         try:
             yield
-        except (OSError, ValueError, TypeError, KeyError) as error:
+        except (OSError, ValueError, TypeError, KeyError, *own_errors) as error:
             cause = " ".join(str(error).split())[:300].rstrip(".")  # it may list every tensor
             raise QwenBridgeError(
                 f"{library} cannot load {self.name}: {cause}. Download the folder again, update {library}, "
@@ -105,6 +105,11 @@ class LlmFolder:
     def setting(self, key: str) -> Any:
         """The language model's value, which a model that also sees keeps under `text_config`."""
         return (self.config.get("text_config") or {}).get(key, self.config.get(key))
+
+    def size(self, key: str) -> int | None:
+        """None also for what is no whole number, which the library that loads the model reports."""
+        value = self.setting(key)
+        return value if isinstance(value, int) else None
 
     @property
     def is_mlx(self) -> bool:

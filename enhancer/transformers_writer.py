@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from huggingface_hub import errors as hub_errors
 from transformers.generation.streamers import BaseStreamer
 from transformers.models.auto import modeling_auto
 
@@ -9,6 +10,7 @@ from ..errors import QwenBridgeError
 from .chat import TOP_K, TOP_P, OnToken, Request
 from .llm_folder import LlmFolder
 
+_BAD_SETTING = getattr(hub_errors, "StrictDataclassError", ValueError)  # transformers 5 checks a config's types
 _LOADERS = (
     (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
     (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, transformers.AutoModelForImageTextToText),
@@ -25,7 +27,7 @@ class TransformersWriter:
                 "as a chat model. Code in a model's folder is never run. Update transformers, or use another model."
             )
         dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-        with folder.loading_with("transformers"):
+        with folder.loading_with("transformers", _BAD_SETTING):
             model, report = loader.from_pretrained(
                 folder.path,
                 local_files_only=True,

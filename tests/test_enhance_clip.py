@@ -212,7 +212,7 @@ def test_a_stock_clip_whose_file_lacks_the_head_that_core_built_is_refused(tmp_p
 def test_the_node_says_where_words_can_come_from(load):
     with pytest.raises(QwenBridgeError, match="Connect a clip, or put a chat model"):
         Enhance.execute(**NODE_INPUTS)
-    with pytest.raises(QwenBridgeError, match="only tokenizes.*choose an llm_name"):
+    with pytest.raises(QwenBridgeError, match=r"only tokenizes.*choose an llm_name"):
         Enhance.execute(**NODE_INPUTS, clip=passthrough_clip(HIDREAM_O1))
     output = Enhance.execute(**NODE_INPUTS | {"llm_name": "other", "max_tokens": 1}, clip=load("tied"))
     assert "Disconnect it to use other" in output.ui["text"][0]

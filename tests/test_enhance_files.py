@@ -21,7 +21,7 @@ def original(tmp_path_factory):
     """A folder outside models/LLM, its model, and what transformers reads and writes with them."""
     path = tmp_path_factory.mktemp("llm")
     model, tokenizer = write_llm(path)
-    ids = tokenizer.apply_chat_template(conversation(), add_generation_prompt=True)["input_ids"]
+    ids = tokenizer.apply_chat_template(conversation(), add_generation_prompt=True, return_dict=True)["input_ids"]
     return path, model, (ids, greedy(model, ids, REQUEST.max_tokens))
 
 
@@ -108,6 +108,7 @@ REFUSED = {
     "lacks lm_head.weight": [without_head],
     "another shape than its config": [edit("config.json", intermediate_size=32)],
     "transformers cannot load .*max_new_tokens": [edit("generation_config.json", max_new_tokens=-1)],
+    "transformers cannot load .*vocab_size": [edit("config.json", vocab_size="512")],
     "quantised with awq": [edit("config.json", quantization_config={"quant_method": "awq"})],
     r"\.bin, \.pt and \.gguf weights are not read": [pickled],
     "sets transformers_weights": [edit("config.json", transformers_weights="adapter_model.bin")],

@@ -183,7 +183,7 @@ def test_an_mlx_folder_writes_what_mlx_lm_writes(models, mlx_folder):
 def test_an_mlx_folder_without_mlx_lm_or_without_room_says_so(models, llms, mlx_folder, monkeypatch):
     folder_source(llms["qwen3"][0])
     monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.00001")
-    with pytest.raises(QwenBridgeError, match="tiny-mlx needs .* Use a smaller model"):
+    with pytest.raises(QwenBridgeError, match=r"tiny-mlx needs .* Use a smaller model"):
         folder_source(mlx_folder)
     for module in ("qwenbridge.enhancer.mlx_lm_writer", "qwenbridge.engine.mlx_lm_chat"):
         monkeypatch.delitem(sys.modules, module)
