@@ -65,7 +65,7 @@ class Runtime:
             out = mx.fast.scaled_dot_product_attention(q, k, v, **options).astype(mx.float32) * largest
         else:
             out = mx.fast.scaled_dot_product_attention(q, k, v, **options)
-        return out[0].transpose(1, 0, 2).flatten(1)
+        return out.squeeze(0).transpose(1, 0, 2).flatten(1)  # out[0] would be a gather, which copies
 
 
 def to_numpy(array: mx.array) -> Floats:
