@@ -1,0 +1,1 @@
+"""The benchmark. `__main__` lists its groups of rows; docs/performance.md explains them."""

@@ -1,0 +1,47 @@
+"""Runs a measurement in a fresh process that has ComfyUI and the pack, so that none inherits another's memory."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from comfy_server import REPOSITORY, comfyui_folder
+
+PEERS = REPOSITORY / ".host" / "peers"
+
+
+@dataclass(frozen=True)
+class Setting:
+    folder: Path  # ComfyUI's base folder for one group of rows, deleted afterwards
+    full: bool
+
+    def model_file(self, kind: str, name: str) -> Path:
+        return self.folder / "models" / kind / f"{name}.safetensors"
+
+
+def isolated(function: str, setting: Setting, *arguments: Any) -> Any:
+    """`function(setting, *arguments)`, where `function` is named as `module.function` of this package."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_call, function, setting, *arguments).result()
+
+
+def _call(function: str, setting: Setting, *arguments: Any) -> Any:
+    os.dup2(2, 1)  # standard output is for the results alone
+    sys.dont_write_bytecode = "COMFYUI_DIR" in os.environ
+    sys.path.insert(0, str(comfyui_folder()))
+    sys.path.append(str(PEERS))
+    options = importlib.import_module("comfy.cli_args").args
+    options.cpu = sys.platform != "darwin"
+    options.base_directory = str(setting.folder)
+    importlib.import_module("utils.install_util")  # claims the name before ComfyUI puts comfy/utils.py ahead of it
+    link = setting.folder / "packages" / "qwenbridge"  # the checkout's own name need be no identifier
+    if not link.exists():
+        link.parent.mkdir()
+        link.symlink_to(REPOSITORY, target_is_directory=True)
+    sys.path.insert(0, str(link.parent))
+    module, _, name = function.partition(".")
+    return getattr(importlib.import_module(f"bench.{module}"), name)(setting, *arguments)

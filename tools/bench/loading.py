@@ -1,0 +1,54 @@
+"""MLX's memory with files of the real sizes, on a machine with little of it."""
+
+import comfy.model_management
+import mlx.core as mx
+import torch
+
+from qwenbridge.bridge.loading import load
+from qwenbridge.checkpoints.vae import QwenImage21Vae
+from qwenbridge.encoders.conditioning import encode_prompts
+
+from . import jobs, measure, pipeline, synthetic
+from .host import Setting, isolated
+from .rows import Row, row
+
+SPARE_GB = 1
+QWEN_LIMIT_GB = 8.5
+
+
+def rows(setting: Setting) -> list[Row]:
+    path = synthetic.write(jobs.Z_IMAGE.architecture, setting.model_file("diffusion_models", "z_image"))
+    quantised = [isolated("loading.z_image", setting, path.name, bits) for bits in ("8bit", "4bit")]
+    path.unlink()
+    return [*quantised, isolated("loading.qwen_image_21", setting)]
+
+
+def z_image(setting: Setting, name: str, bits: str) -> Row:
+    model = load(name, engine="mlx", quantize=bits).model
+    peak = measure.mlx_peak(lambda: comfy.model_management.load_models_gpu([model]))
+    weights = mx.get_active_memory() / measure.GIGA
+    target = f"at most the weights and {SPARE_GB} GB"
+    return row(f"loading.z_image_{bits}", target, peak <= weights + SPARE_GB, peak_gb=peak, weights_gb=weights)
+
+
+@torch.inference_mode()
+def qwen_image_21(setting: Setting) -> Row:
+    """A picture and then a second prompt, of one token each, so that the peak is the weights' alone."""
+    measure.set_budget(measure.SMALL_MAC_GB)
+    job = jobs.Job(jobs.QWEN_IMAGE_21.architecture, side=16)
+    paths = (
+        synthetic.write(job.architecture, setting.model_file("diffusion_models", "qwen"), int8=True),
+        synthetic.write(jobs.QWEN3_VL_8B, setting.model_file("text_encoders", "qwen"), int8=True),
+        synthetic.write(QwenImage21Vae(), setting.model_file("vae", "qwen")),
+    )
+    model, clip, vae = load(*(path.name for path in paths), engine="mlx")
+
+    def run() -> None:
+        conditioning = encode_prompts(clip, "cat", "cat", raw=True).positive
+        vae.decode(pipeline.draw(job, model, conditioning, steps=1))
+        encode_prompts(clip, "dog", "dog", raw=True)
+
+    peak = measure.mlx_peak(run)
+    files = sum(path.stat().st_size for path in paths) / measure.GIGA
+    target = f"under {QWEN_LIMIT_GB} GB at any one time"
+    return row("loading.qwen_image_21_int8", target, peak < QWEN_LIMIT_GB, peak_gb=peak, files_gb=files)

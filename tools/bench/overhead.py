@@ -1,0 +1,64 @@
+"""What a step costs outside the engine, at a 1024 x 1024 latent. Only sizes matter, so the models are narrow."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from qwenbridge.bridge.mlx_model import MlxDenoiser
+from qwenbridge.checkpoints.flux2_klein import Flux2Klein
+from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
+from qwenbridge.checkpoints.qwen import Decoder
+from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
+from qwenbridge.checkpoints.z_image import ZImage
+
+from . import jobs, pipeline
+from .host import Setting, isolated
+from .measure import clock
+from .rows import Row, row, spread
+
+STEPS = 12
+LIMIT_MS = 10
+NARROW = {
+    job.family: job
+    for job in (
+        jobs.Job(HiDreamO1(Decoder(128, 128, depth=2, heads=1, key_heads=1), tower=None, bottleneck=32)),
+        jobs.Job(ZImage(128, 128, depth=1, refiner_depth=1)),
+        replace(jobs.KLEIN_4B, architecture=Flux2Klein(128, 384, double_depth=1, single_depth=1)),
+        jobs.Job(QwenImage21(128, 384, depth=1)),
+    )
+}
+
+Spans = list[tuple[float, float]]
+
+
+def rows(setting: Setting) -> list[Row]:
+    return [isolated("overhead.of_family", setting, family) for family in NARROW]
+
+
+def of_family(setting: Setting, family: str) -> Row:
+    job = NARROW[family]
+    model, conditioning = pipeline.loaded(setting, job)
+    engine: Spans = []
+    bridge: Spans = []
+    with _timing(job.model_class, "__call__", engine, mx.eval), _timing(MlxDenoiser, "forward", bridge):
+        pipeline.draw(job, model, conditioning, STEPS)
+    inside = [1000 * ((b[1] - b[0]) - (e[1] - e[0])) for b, e in zip(bridge, engine, strict=True)]
+    between = [1000 * (following[0] - step[1]) for step, following in zip(engine, engine[1:], strict=False)]
+    figures = {"bridge_ms": spread(inside[1:]), "with_the_sampler_ms": spread(between)}
+    return row(f"overhead.{family}", f"under {LIMIT_MS} ms", figures["bridge_ms"]["median"] < LIMIT_MS, **figures)
+
+
+def _timing(owner: type, name: str, spans: Spans, finish: Callable[[Any], Any] = lambda _: None) -> Any:
+    """While this is entered, the start and end of each call go into `spans`."""
+    method = getattr(owner, name)
+
+    def timed(*arguments: Any, **named: Any) -> Any:
+        start = clock()
+        finish(result := method(*arguments, **named))
+        spans.append((start, clock()))
+        return result
+
+    return mock.patch.object(owner, name, timed)
