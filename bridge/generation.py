@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.utils import ProgressBar
 
 from ..checkpoints import Checkpoint
+from ..checkpoints.memory import Plan, gigabytes, weight_bytes
 from ..checkpoints.qwen import TextEncoder
 from ..encoders.clip_tokenizer import Tokens, row_ids, row_images
 from ..encoders.image_processor import ImageProcessor
@@ -17,6 +19,7 @@ from ..encoders.positions import text_positions
 from ..encoders.prompt import expand_image_pads
 from ..errors import QwenBridgeError
 from ..families import PAD_ID, TURN_END_ID
+from . import budget, machine
 
 if TYPE_CHECKING:
     from ..engine.token_sampler import Sampling
@@ -34,6 +37,26 @@ def require_head(checkpoint: Checkpoint[TextEncoder]) -> None:
     encoder = checkpoint.architecture
     if not encoder.has_final_norm or not (encoder.has_head or encoder.decoder.width <= WIDEST_TIED):
         raise QwenBridgeError(NO_HEAD.format(name=checkpoint.header.path.name))
+
+
+def _require_room(encoder: Any, tokens: int) -> None:
+    """Encoding can read one layer at a time, but writing holds them all, and Metal aborts when memory runs out."""
+    checkpoint = encoder.checkpoint
+    decoder = checkpoint.architecture.decoder
+    names = [name for name in checkpoint.tensors if not name.startswith("model.visual.")]
+    cached = 2 * decoder.depth * decoder.key_heads * decoder.head_width * tokens
+
+    def need(plan: Plan) -> int:
+        return weight_bytes(checkpoint, plan, names) + cached * plan.activation_size
+
+    is_narrowed_to_fit = encoder.streamed and encoder.quantize == "auto"
+    needed = need(replace(encoder.plan, quantize="4bit") if is_narrowed_to_fit else encoder.plan)
+    if needed > (room := machine.memory_budget()):
+        remedy = budget.fitting_setting(encoder.plan, need) or "Ask for fewer tokens, or use a smaller chat model."
+        raise QwenBridgeError(
+            f"Writing with {checkpoint.name} needs {gigabytes(needed)}, and there is room for {gigabytes(room)}. "
+            + remedy
+        )
 
 
 def write(
@@ -55,6 +78,7 @@ def write(
         pixels, grids = (vision.pixel_values, vision.image_grid_thw), vision.token_grids
         ids = expand_image_pads(ids, vision.token_counts)
     positions = text_positions(ids, grids)
+    _require_room(encoder, len(ids) + max_tokens)
     with (
         encoder.writing() as model,
         closing(generation.generate(model, np.array(ids), positions, max_tokens, sampling, pixels)) as tokens,

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import mlx.core as mx
 
@@ -9,6 +10,7 @@ from .formats import Packed
 from .layers import rms_norm
 from .matrix import Dense, Encoded, Matrix
 from .qwen3 import Embedded, Ids
+from .rope import Rope
 from .runtime import Floats, Runtime, release_cache
 from .text_encoder import Model
 from .token_sampler import Sampler, Sampling
@@ -85,7 +87,7 @@ class _Writer:
         x = _rows(table, token).astype(self.runtime.dtype)
         rope = _TextRope(position, self.decoder.dimensions.theta)
         for layer, cache in zip(self.decoder.layers, self.caches, strict=True):
-            x = layer(x, rope, cache)
+            x = layer(x, cast(Rope, rope), cache)
         return self.lm_head(self.norm(x))
 
 
@@ -128,9 +130,9 @@ def generate(
         for position in range(first_position, first_position + max_tokens - 1):
             following = sampler(writer.read_token(token, position))
             mx.async_eval(following)
-            yield int(token.item())
+            yield cast(int, token.item())
             token = following
-        yield int(token.item())
+        yield cast(int, token.item())
     finally:
         mx.synchronize()
         del writer, vision

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import generate_step
@@ -14,6 +15,7 @@ from .token_sampler import Sampler, Sampling
 
 class Model:
     def __init__(self, folder: Path) -> None:
+        # In a list, so that the weights can go before MLX's cache, into which they fall, is emptied.
         self._held = [load_model(folder)[0]]
         weakref.finalize(self, _release, self._held).atexit = False
 
@@ -35,6 +37,6 @@ class Model:
             release_cache()
 
 
-def _release(held: list[object]) -> None:
+def _release(held: list[Any]) -> None:
     held.clear()
     release_cache()

@@ -75,7 +75,7 @@ def _write_on_mlx(clip: CLIP, ids: list[int], request: Request, on_token: OnToke
     generation.write(clip.cond_stage_model, ids, request.max_tokens, sampling, on_token)
 
 
-def _write_on_torch(clip: CLIP, model: torch.nn.Module, ids: list[int], request: Request, on_token: OnToken) -> None:
+def _write_on_torch(clip: CLIP, model: Any, ids: list[int], request: Request, on_token: OnToken) -> None:
     """Core's loop has no callback, but it embeds each token as soon as it is drawn, which a torch hook can watch."""
     heard = []
 

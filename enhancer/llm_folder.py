@@ -93,9 +93,10 @@ class LlmFolder:
     @contextmanager
     def loading_with(self, library: str, *own_errors: type[Exception]) -> Iterator[None]:
         """Puts the folder's name and a remedy to what another library says about its files."""
+        caught: tuple[type[Exception], ...] = (OSError, ValueError, TypeError, KeyError, *own_errors)
         try:
             yield
-        except (OSError, ValueError, TypeError, KeyError, *own_errors) as error:
+        except caught as error:
             cause = " ".join(str(error).split())[:300].rstrip(".")  # it may list every tensor
             raise QwenBridgeError(
                 f"{library} cannot load {self.name}: {cause}. Download the folder again, update {library}, "

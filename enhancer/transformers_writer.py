@@ -1,5 +1,7 @@
 """A chat model folder, run by transformers. Imported only when one is used."""
 
+from typing import Any
+
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
@@ -20,7 +22,7 @@ _LOADERS = (
 class TransformersWriter:
     def __init__(self, folder: LlmFolder, device: torch.device, dtype: torch.dtype) -> None:
         model_type = folder.config["model_type"]
-        loader = next((loader for known, loader in _LOADERS if model_type in known), None)
+        loader: Any = next((loader for known, loader in _LOADERS if model_type in known), None)
         if loader is None:
             raise QwenBridgeError(
                 f"{folder.name} is of type {model_type}, which transformers {transformers.__version__} does not have "
@@ -74,7 +76,7 @@ class _Draw(transformers.LogitsProcessor):
     def __init__(self, seed: int) -> None:
         self._generator = torch.Generator().manual_seed(seed)
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         drawn = torch.multinomial(scores.softmax(-1).cpu(), 1, generator=self._generator)
         return torch.full_like(scores, -torch.inf).scatter(-1, drawn.to(scores.device), 0)
 

@@ -131,6 +131,12 @@ def test_an_encoder_too_large_to_keep_is_read_for_one_reply(load, monkeypatch):
     assert clip.patcher.loaded_size() == 0
 
 
+def test_writing_that_cannot_fit_is_refused_with_a_setting_that_does(load, monkeypatch):
+    monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.06")
+    with pytest.raises(QwenBridgeError, match=r"Writing with head.safetensors needs .* precision to bfloat16"):
+        written(partial(clip_chat, load("head")))
+
+
 def test_generate_text_shows_our_clip_a_picture_as_transformers_does(load):
     image = torch.randint(256, (1, 256, 288, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     seen = Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)(
