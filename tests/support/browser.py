@@ -1,0 +1,113 @@
+"""ComfyUI's page in a real Chromium, handled as a user would."""
+
+import re
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+WINDOW = {"width": 1920, "height": 1080}
+PATIENCE_MS = 90_000
+RENDERERS = {"classic": False, "Nodes 2.0": True}
+
+expect.set_options(timeout=PATIENCE_MS / 4)
+
+# Where each node is drawn, title included, in pixels of the window. In Nodes 2.0 the page decides, not the graph.
+_BOXES = """() => app.graph.nodes.map(node => {
+    const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`)?.getBoundingClientRect();
+    const {scale, offset} = app.canvas.ds, origin = app.canvas.canvas.getBoundingClientRect();
+    const [x, y, width, height] = node.getBounding();
+    const [left, top] = [origin.left + (x + offset[0]) * scale, origin.top + (y + offset[1]) * scale];
+    return [node.type, drawn ? [drawn.left, drawn.top, drawn.right, drawn.bottom]
+                             : [left, top, left + width * scale, top + height * scale]];
+})"""
+
+
+@contextmanager
+def open_canvas(server):
+    """Keep it no longer than a module: while Playwright is open, `asyncio.run` fails."""
+    chromium = shutil.which("chromium")
+    assert chromium, "The browser tests need `chromium` on PATH. See docs/development.md."
+    server.post("/api/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        yield Canvas(browser.new_page(viewport=WINDOW, reduced_motion="reduce"), server)
+
+
+class Canvas:
+    def __init__(self, page, server):
+        self.page, self.server = page, server
+        self.script_errors = []
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: self._heard(error.stack))
+        page.on(
+            "console", lambda message: message.type == "error" and self._heard(f"{message.text} {message.location}")
+        )
+        page.goto(server.url)
+        page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow")
+        page.locator(".p-blockui-mask").wait_for(state="detached")
+        page.evaluate(
+            "() => { app.registerExtension({name: 'test', afterConfigureGraph() { window.loaded = true; }}) }"
+        )
+        self._devtools = page.context.new_cdp_session(page)
+
+    def _heard(self, error):
+        """A healthy page logs errors of its own."""
+        if re.search(r"/extensions/[^/]*QwenBridge/\w+\.(js|css)", error):
+            self.script_errors.append(error)
+
+    def look(self, renderer="classic", theme="dark"):
+        for setting in (("Comfy.VueNodes.Enabled", RENDERERS[renderer]), ("Comfy.ColorPalette", theme)):
+            self.page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", setting)
+
+    @contextmanager
+    def loading(self):
+        """Wait for the graph that the block opens."""
+        self.page.evaluate("window.loaded = false")
+        yield
+        self.page.wait_for_function("window.loaded")
+        self.settle()
+
+    def drop(self, path):
+        data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+        with self.loading():
+            for kind in ("dragEnter", "dragOver", "drop"):
+                self._devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 1060, "data": data})
+
+    def settle(self):
+        """Wait until the view has come to rest."""
+        previous = None
+        while previous != (previous := self.boxes()):
+            self.page.evaluate("async () => { for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame) }")
+
+    def boxes(self):
+        return self.page.evaluate(_BOXES)
+
+    def prompt(self):
+        """What Run would send."""
+        nodes = self.page.evaluate("async () => (await app.graphToPrompt()).output")
+        return {number: {key: node[key] for key in ("class_type", "inputs")} for number, node in nodes.items()}
+
+    def set(self, **values):
+        """Give each named widget its value, on whichever nodes have one."""
+        self.page.evaluate(
+            """values => app.graph.nodes.flatMap(node => node.widgets ?? []).forEach(widget => {
+                if (!(widget.name in values)) return;
+                widget.value = values[widget.name];
+                widget.callback?.(widget.value);
+            })""",
+            values,
+        )
+
+    def start(self):
+        """Press Run, and return the job's id."""
+        with self.page.expect_response("**/api/prompt") as answer:
+            self.page.get_by_test_id("queue-button").click()
+        assert answer.value.ok, answer.value.text()
+        return answer.value.json()["prompt_id"]
+
+    def run(self):
+        return self.server.wait(self.start())
+
+    def shown(self, selector):
+        return self.page.locator(f".qwenbridge-panel {selector}").locator("visible=true")

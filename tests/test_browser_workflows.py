@@ -1,0 +1,129 @@
+"""The workflows in a real browser: those that ship, and those that earlier releases shipped."""
+
+import json
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from comfy_server import REPOSITORY
+from PIL import Image
+from playwright.sync_api import expect
+from templates.canvas import api_format
+from templates.definitions import PICTURE, WORKFLOWS
+
+from support import tiny
+from support.browser import WINDOW, open_canvas
+from support.shapes import describe
+
+FOLDER = REPOSITORY / "workflows"
+FAMILY_BY_FILE = {"hidream": "hidream_o1", "z_image": "z_image", "flux-2": "flux2_klein", "qwen": "qwen_image_21"}
+LORA = "tiny/canvas_lora.safetensors"
+# Tiny files, and so little work that the CPU is done at once.
+QUICK = {"engine": "mlx", "width": 64, "height": 64, "steps": 1, "max_tokens": 8, "lora_name": LORA}
+
+
+def read(path):
+    return json.loads(path.read_text("utf-8"))
+
+
+@pytest.fixture(scope="module")
+def canvas(server, models, files):
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 4), dtype=np.uint8)
+    Image.fromarray(pixels).save(server.base / "input" / PICTURE)
+    shapes = {"lora_A.weight": (2, tiny.Z_IMAGE.width), "lora_B.weight": (tiny.Z_IMAGE.width, 2)}
+    lora = {name: torch.full(shape, 0.1) for name, shape in shapes.items()}
+    tiny.save(lora, models / "loras" / LORA, "diffusion_model.layers.0.attention.out.")
+    with open_canvas(server) as opened:
+        yield opened
+        assert opened.script_errors == []
+
+
+def run_with_tiny_files(canvas, files):
+    """Run what is on the canvas, and check that its last node gave its result."""
+    nodes = canvas.prompt()
+    model = next((node["inputs"]["model_name"] for node in nodes.values() if "model_name" in node["inputs"]), "")
+    for start, family in FAMILY_BY_FILE.items():
+        if model.startswith(start):
+            canvas.set(**files[family].loader_inputs() | QUICK, resolution=64)
+    last = max(nodes, key=int)
+    result = canvas.run()[last]
+    if nodes[last]["class_type"] == "SaveImage":
+        assert np.asarray(Image.open(canvas.server.saved_file(result["images"][0]))).std() > 0
+    else:
+        assert json.loads(result["qwenbridge_report"][0])["entries"]
+
+
+def assert_tidy(canvas):
+    canvas.settle()
+    boxes = canvas.boxes()
+    for (one, a), (other, b) in combinations(boxes, 2):
+        assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1], f"{one} overlaps {other}"
+    for name, (left, top, right, bottom) in boxes:
+        assert 0 < left < right < WINDOW["width"], name
+        assert 0 < top < bottom < WINDOW["height"], name
+    assert canvas.page.evaluate("app.canvas.ds.scale") > 0.6, "Below this the canvas stops drawing text."
+
+
+def test_templates_lists_every_workflow_and_the_demo_runs_untouched(canvas):
+    page = canvas.page
+    canvas.look("classic")
+    page.locator(".templates-tab-button").click()
+    page.get_by_role("dialog").get_by_role("button", name="QwenBridge", exact=True).click()
+    for workflow in WORKFLOWS:
+        thumbnail = page.get_by_test_id(f"template-workflow-{workflow.name}").locator("img").first
+        expect(thumbnail).to_have_js_property("naturalWidth", 400)
+    with canvas.loading():
+        page.get_by_test_id("template-workflow-QwenBridge - demo").click()
+    expect(page.get_by_text("View details")).to_have_count(0)
+
+    sent = canvas.prompt()
+    (saved,) = (canvas.server.saved_file(node["images"][0]) for node in canvas.run().values() if "images" in node)
+    assert describe(np.asarray(Image.open(saved)) / 255) == ("red", "circle", "blue")
+    expect(canvas.shown("p").filter(has_text="Recipe: hidream_o1_dev")).to_have_count(1)
+
+    # The picture carries its workflow.
+    canvas.drop(FOLDER / "QwenBridge - inspect a prompt.json")
+    canvas.drop(saved)
+    assert canvas.prompt() == sent
+
+
+@pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow.name)
+def test_a_dropped_workflow_is_its_definition_runs_and_stays_tidy(canvas, server, files, workflow):
+    canvas.look("classic")
+    canvas.drop(FOLDER / f"{workflow.name}.json")
+    assert canvas.prompt() == api_format(workflow, server.get("/object_info"))
+    run_with_tiny_files(canvas, files)
+    expect(canvas.shown("p").first).to_be_visible()
+    assert_tidy(canvas)
+    canvas.look("Nodes 2.0")
+    expect(canvas.page.locator(".lg-node")).to_have_count(len(workflow.ids) + 1)
+    assert_tidy(canvas)
+
+
+def test_missing_models_can_be_downloaded_from_the_canvas(canvas):
+    canvas.look("classic")
+    canvas.drop(FOLDER / "Qwen-Image 2.1 - edit.json")
+    canvas.page.get_by_text("View details").click()
+    panel = canvas.page.get_by_test_id("properties-panel")
+    expect(panel.get_by_text("Download", exact=True)).to_have_count(3)
+    panel.get_by_role("button", name="Toggle properties panel").click()
+
+
+def test_the_workflows_of_every_release_still_load_and_run(canvas, server, files, tmp_path):
+    schemas = server.get("/object_info")
+    proved = [{"canvas": read(FOLDER / f"{each.name}.json"), "api": api_format(each, schemas)} for each in WORKFLOWS]
+    frozen = sorted((REPOSITORY / "tests" / "frozen").glob("*/*.workflow.json"))
+    assert frozen
+    canvas.look("classic")
+    for path in frozen:
+        # One that still ships as it was has been run above. The first is run regardless, to prove this test.
+        if (release := read(path)) in proved and path != frozen[0]:
+            continue
+        (tmp_path / path.name).write_text(json.dumps(release["canvas"]))
+        canvas.drop(tmp_path / path.name)
+        now = canvas.prompt()
+        assert now.keys() == release["api"].keys(), path
+        assert all(node["inputs"].items() <= now[number]["inputs"].items() for number, node in release["api"].items())
+        run_with_tiny_files(canvas, files)
+        proved.append(release)
