@@ -73,7 +73,8 @@ class LlmFolder:
         folder = cls(name, path, read_settings(path / "config.json"), _weight_files(name, path))
         if not folder.config.get("model_type"):
             raise QwenBridgeError(f"The config.json of {name} has no model_type. Use a chat model's own folder.")
-        if "model_file" in folder.config:
+        # transformers 4.57 runs custom_generate even when told to trust no code. model_file is mlx-lm's.
+        if "model_file" in folder.config or (path / "custom_generate").exists():
             raise QwenBridgeError(f"{name} brings code of its own, which QwenBridge never runs. Use another model.")
         # With either, transformers reads weights that were not checked here, and those may be a pickle.
         if "transformers_weights" in folder.config:

@@ -108,7 +108,7 @@ REFUSED = {
     "lacks lm_head.weight": [without_head],
     "another shape than its config": [edit("config.json", intermediate_size=32)],
     "transformers cannot load .*max_new_tokens": [edit("generation_config.json", max_new_tokens=-1)],
-    "transformers cannot load .*vocab_size": [edit("config.json", vocab_size="512")],
+    "transformers cannot load .*str": [edit("config.json", vocab_size="512")],
     "quantised with awq": [edit("config.json", quantization_config={"quant_method": "awq"})],
     r"\.bin, \.pt and \.gguf weights are not read": [pickled],
     "sets transformers_weights": [edit("config.json", transformers_weights="adapter_model.bin")],
@@ -160,6 +160,9 @@ def test_code_in_a_folder_is_never_run(folder, original, tmp_path):
     (folder / "custom_generate").mkdir()
     for file in ("own.py", "custom_generate/generate.py"):
         put(file, code)(folder)
+    with pytest.raises(QwenBridgeError, match="brings code of its own"):
+        outcome(folder)
+    shutil.rmtree(folder / "custom_generate")
     vocabulary_and_merges(folder)
     edit_json(folder / SETTINGS, auto_map={"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]})
     edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
