@@ -1,13 +1,16 @@
 """HiDream-O1 from prompt text and image files, on both engines, against what the authors' code gave."""
 
+import json
 from dataclasses import replace
 from functools import cache
 
 import comfy.sample
 import comfy.samplers
+import comfy.supported_models
 import numpy as np
 import pytest
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_hidream_o1 import HiDreamO1ReferenceImages
 
 from qwenbridge.bridge import loading
@@ -19,7 +22,7 @@ from qwenbridge.sampling.recipes import RECIPES
 from support import calls, files
 from support.compare import relative_error
 from support.graph import Graph
-from support.hidream_o1 import CASES, DATA, images, picture, write_model
+from support.hidream_o1 import CASES, DATA, authors_tensors, images, picture, write_model
 
 ENGINES = ("mlx", "torch")
 WHOLE, WITHOUT_DEEPSTACK = "authors/whole.safetensors", "authors/without_deepstack.safetensors"
@@ -83,6 +86,38 @@ def test_the_stock_reference_node_gives_the_authors_result_too(load, engine):
     assert max(forward_errors(model, prompts, "ref3")) < 1e-5
 
 
+@pytest.fixture(scope="module")
+def stock_model():
+    """ComfyUI's own model with the authors' weights. Its loader knows the released size only."""
+    config = json.loads((DATA / "config.json").read_text())
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    text = {name: config["text_config"][name] for name in sizes}
+    stock = comfy.supported_models.HiDreamO1(
+        {"image_model": "hidream_o1", "text_config_overrides": text, "vision_config_overrides": config["vision_config"]}
+    )
+    stock.set_inference_dtype(torch.float32, None)
+    model = stock.get_model({})
+    model.load_model_weights(authors_tensors(), "model.")
+    return ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+
+
+def test_our_conditioning_drives_comfyuis_own_model(load, stock_model):
+    assert max(forward_errors(stock_model, prompts_for(load("mlx").clip, CASES["forward"]["t2i"]), "t2i")) < 1e-5
+
+
+def test_comfyuis_own_model_reads_our_references_as_it_reads_its_own(load, stock_model):
+    case, clip = CASES["forward"]["ref1"], load("mlx").clip
+    positive, negative, _ = calls.encode(clip, case["prompt"])
+    its_own = HiDreamO1ReferenceImages.execute(
+        positive=positive, negative=negative, images={"image_1": images(case)[0]}
+    )
+    ours, expected, without = (
+        calls.sample(stock_model, prompts, calls.empty_latent(128, 96), recipe="hidream_o1_full")
+        for prompts in (prompts_for(clip, case), its_own, (positive, negative))
+    )
+    assert relative_error(ours, expected) < 1e-6 < 0.01 < relative_error(without, expected)
+
+
 def test_positions_at_a_real_size_equal_the_authors(load):
     case, recorded = CASES["positions_full_size"], np.load(DATA / "positions_full_size.npz")
     size = case["width"], case["height"]
@@ -114,6 +149,17 @@ def test_a_short_run_on_the_recorded_levels_ends_where_the_authors_does(load, en
     with torch.inference_mode():
         result = run.sample(model, positive, negative, calls.empty_latent(), case["seed"] + 1, recipe, steps=5)
     assert relative_error(result["samples"][0], picture(recorded["z"][-1], 2)) < 1e-3
+
+
+@pytest.mark.parametrize("name", RECIPE_OF)
+def test_a_run_starts_from_the_authors_noise_with_no_factor_for_the_first_level(load, name):
+    model, clip, _ = load("mlx")
+    case, starts = CASES["trajectories"][name], []
+    recipe = RECIPES[RECIPE_OF[name]].for_references(len(case["references"]))
+    recipe = replace(recipe, sampler=lambda model, x, *_, **__: starts.append(x) or x)
+    run.sample(model, *calls.encode(clip)[:2], calls.empty_latent(), case["seed"] + 1, recipe)
+    expected = case["noise_scale_start"] * np.load(DATA / f"trajectory_{name}.npz")["noise"]
+    assert relative_error(starts[0][0], expected) < 1e-6
 
 
 def test_an_edit_through_the_server_equals_the_authors(server, load):
