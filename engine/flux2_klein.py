@@ -32,6 +32,10 @@ EPS = 1e-6
 Modulation = Sequence[mx.array]  # shift, scale and gate; twice over in a double block, for attention and MLP
 
 
+def _modulation(row: mx.array, parts: int) -> Modulation:
+    return list(mx.split(row.squeeze(0), parts))
+
+
 class Stream:
     """The text or the picture half of a double block."""
 
@@ -135,12 +139,12 @@ class Model:
         target = self._embed(latent)
         xs = {"txt": text_rows, "img": mx.concatenate([target, *reference_rows])}
         x = self._double_blocks(xs, time, rope, [next(attentions) for _ in self.double_blocks])
-        modulation = mx.split(self.single_modulation(time)[0], 3)
+        modulation = _modulation(self.single_modulation(time), 3)
         for block, attention in zip(self.single_blocks, attentions, strict=True):
             rows = slice(len(text), len(text) + len(target)) if block is self.single_blocks[-1] else EVERY_ROW
             x = block(x, modulation, rope, attention, rows)
             self.runtime.settle(x)
-        shift, scale = mx.split(self.final_modulation(time)[0], 2)
+        shift, scale = _modulation(self.final_modulation(time), 2)
         return self.final_linear(modulated(x, scale, shift)).T.reshape(latent.shape)
 
     def _embed(self, latent: Floats) -> mx.array:
@@ -149,7 +153,7 @@ class Model:
     def _double_blocks(
         self, xs: dict[str, mx.array], time: mx.array, rope: Rope, attentions: Sequence[Attention]
     ) -> mx.array:
-        modulations: dict[str, Modulation] = {name: mx.split(self.double_modulation[name](time)[0], 6) for name in xs}
+        modulations = {name: _modulation(self.double_modulation[name](time), 6) for name in xs}
         for block, attention in zip(self.double_blocks, attentions, strict=True):
             xs = block(xs, modulations, rope, attention)
             self.runtime.settle(xs)
@@ -162,7 +166,7 @@ class Model:
         attention = recording(record, self.runtime.attend)
         xs = {"img": mx.concatenate([self._embed(each) for each in references])}
         x = self._double_blocks(xs, time, rope, [attention] * len(self.double_blocks))
-        modulation = mx.split(self.single_modulation(time)[0], 3)
+        modulation = _modulation(self.single_modulation(time), 3)
         *inner, last = self.single_blocks
         for block in inner:
             x = block(x, modulation, rope, attention)

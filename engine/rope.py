@@ -46,7 +46,7 @@ def frequencies(width: int, theta: float) -> NDArray[np.float64]:
 
 def frequencies_float32(width: int, theta: float) -> NDArray[np.float32]:
     """Rounded as in Qwen's own code. At HiDream-O1's positions, past 4096, the last bit shows."""
-    return 1 / (theta ** (np.arange(0, width, 2) / width)).astype(np.float32)
+    return np.reciprocal((theta ** (np.arange(0, width, 2) / width)).astype(np.float32))
 
 
 def axial_rope(positions: NDArray[Any], axes: Sequence[int], theta: float) -> Rope:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)  # run by its path, it would see its own files as top-level
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from comfy_server import comfyui_folder
 
@@ -105,7 +105,7 @@ def main() -> bool:
     if any(GROUPS[name].needs_mflux for name in options.groups):
         provide_mflux()
     prepare_the_cpu()
-    os.environ.update(HF_HUB_OFFLINE="1", TQDM_DISABLE="1")
+    os.environ.update(HF_HUB_OFFLINE="1")
     hardware, rows, start = machine(), [], time.monotonic()
     if not options.json:
         print(", ".join(f"{name} {value}" for name, value in hardware.items()), end="\n\n")

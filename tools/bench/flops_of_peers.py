@@ -1,5 +1,6 @@
 """The same pictures in mflux, counted from its lazy graphs, and HiDream-O1 in ComfyUI, counted by torch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -22,9 +23,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from qwenbridge.families import IMAGE_PAD_ID
 
 from . import graph, peer_mflux
-from .flops import TERA, Picture
 from .graph import placeholder
 from .jobs import Job
+from .pictures import TERA, Picture
 
 TwoSteps = list[mx.array]
 
@@ -108,12 +109,12 @@ def _klein_kv_edit(job: Job) -> TwoSteps:
 def _qwen_edit(job: Job) -> TwoSteps:
     model = peer_mflux.transformer(job.architecture)
     channels, *size = job.latent().shape
-    slots = np.array([False, *[True] * (np.prod(size) // 4), *[False] * (job.text_rows - 1)])
+    slots = np.array([False, *[True] * (math.prod(size) // 4), *[False] * (job.text_rows - 1)])
     layout = QwenImage21Layout.create(mx.array(slots), [(1, *size)] * 2, model.axes)
     text = placeholder((1, len(slots), job.architecture.text_width))
     cache: list[Any] = []
     return [
-        model.forward_reference(placeholder((1, 2 * np.prod(size), channels)), text, mx.array([0.5]), layout, cache)
+        model.forward_reference(placeholder((1, 2 * math.prod(size), channels)), text, mx.array([0.5]), layout, cache)
         for _ in range(2)
     ]
 

@@ -1,6 +1,7 @@
 """The work before any model runs: importing the pack, tokenizing and patchifying."""
 
 from itertools import count
+from typing import Any
 
 import numpy as np
 from comfy.text_encoders.z_image import ZImageTokenizer
@@ -15,8 +16,8 @@ from . import measure
 from .host import Setting, isolated
 from .rows import Row, row, spread
 
-ROUNDS = 41
-SENTENCE = "A weathered lighthouse keeper feeds 3 gulls at dawn, soft rim light, shot on 35mm film. "  # 24 tokens
+ROUNDS = 101
+PROMPT = 11 * "A weathered lighthouse keeper feeds 3 gulls at dawn, soft rim light, shot on 35mm film. "
 
 
 def rows(setting: Setting) -> list[Row]:
@@ -27,14 +28,14 @@ def rows(setting: Setting) -> list[Row]:
 def _tokenize() -> Row:
     ours, core, numbers = passthrough_clip(Z_IMAGE).tokenizer, ZImageTokenizer(), count()
     our_ids, core_ids = (
-        [token for token, *_ in tokenizer.tokenize_with_weights(SENTENCE * 12)[Z_IMAGE.token_key][0]]
+        [token for token, *_ in tokenizer.tokenize_with_weights(PROMPT)[Z_IMAGE.token_key][0]]
         for tokenizer in (ours, core)
     )
     if our_ids != core_ids:
         raise RuntimeError("Core's tokenizer gives other ids than ours.")
     runs = {
-        "ours_seconds": lambda: ours.tokenize_with_weights(f"{SENTENCE * 12}{next(numbers)}"),
-        "core_seconds": lambda: core.tokenize_with_weights(f"{SENTENCE * 12}{next(numbers)}"),
+        "ours_seconds": lambda: ours.tokenize_with_weights(f"{PROMPT}{next(numbers)}"),
+        "core_seconds": lambda: core.tokenize_with_weights(f"{PROMPT}{next(numbers)}"),
     }
     times = measure.interleaved(runs, ROUNDS)
     speedup = times["core_seconds"]["median"] / times["ours_seconds"]["median"]
@@ -45,7 +46,12 @@ def _patchify() -> Row:
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(1024, 1024, 3), dtype=np.uint8))
     ours = ImageProcessor()
     size = {"shortest_edge": ours.min_pixels, "longest_edge": ours.max_pixels}
-    settings = {"size": size, "patch_size": ours.patch_size, "image_mean": ours.image_mean, "image_std": ours.image_std}
+    settings: dict[str, Any] = {
+        "size": size,
+        "patch_size": ours.patch_size,
+        "image_mean": ours.image_mean,
+        "image_std": ours.image_std,
+    }
     on_torch, on_pillow = Qwen2VLImageProcessor(**settings), Qwen2VLImageProcessorPil(**settings)
     runs = {
         "ours_seconds": lambda: ours([image]).pixel_values,

@@ -41,7 +41,7 @@ def qwen_image_21(setting: Setting) -> Row:
         synthetic.write(jobs.QWEN3_VL_8B, setting.model_file("text_encoders", "qwen"), int8=True),
         synthetic.write(QwenImage21Vae(), setting.model_file("vae", "qwen")),
     )
-    model, clip, vae = load(*(path.name for path in paths), engine="mlx")
+    model, clip, vae = load(paths[0].name, paths[1].name, paths[2].name, engine="mlx")
 
     def run() -> None:
         conditioning = encode_prompts(clip, "cat", "cat", raw=True).positive

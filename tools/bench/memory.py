@@ -91,7 +91,8 @@ def _compared(setting: Setting, size: Size, bits: int) -> Row:
 def our_peak(setting: Setting, bits: int) -> tuple[Any, float]:
     size, latents = REAL if setting.full else SCALE_MODEL, []
     measure.set_budget(measure.SMALL_MAC_GB / size.scale**2)
-    model, clip, _ = load(*(path.name for path in _files(setting)), engine="mlx", quantize=f"{bits}bit")
+    denoiser, encoder = _files(setting)
+    model, clip, _ = load(denoiser.name, encoder.name, engine="mlx", quantize=f"{bits}bit")
 
     def run() -> None:
         conditioning = encode_prompts(clip, PROMPT, "a", raw=True).positive

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -15,11 +16,11 @@ from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
 from qwenbridge.checkpoints.z_image import ZImage
 
 from . import jobs, pipeline
-from .host import Setting, isolated
+from .host import Setting
 from .measure import clock
 from .rows import Row, row, spread
 
-STEPS = 12
+STEPS = 8
 LIMIT_MS = 10
 NARROW = {
     job.family: job
@@ -35,10 +36,10 @@ Spans = list[tuple[float, float]]
 
 
 def rows(setting: Setting) -> list[Row]:
-    return [isolated("overhead.of_family", setting, family) for family in NARROW]
+    return [_of_family(setting, family) for family in NARROW]
 
 
-def of_family(setting: Setting, family: str) -> Row:
+def _of_family(setting: Setting, family: str) -> Row:
     job = NARROW[family]
     model, conditioning = pipeline.loaded(setting, job)
     engine: Spans = []
@@ -46,7 +47,7 @@ def of_family(setting: Setting, family: str) -> Row:
     with _timing(job.model_class, "__call__", engine, mx.eval), _timing(MlxDenoiser, "forward", bridge):
         pipeline.draw(job, model, conditioning, STEPS)
     inside = [1000 * ((b[1] - b[0]) - (e[1] - e[0])) for b, e in zip(bridge, engine, strict=True)]
-    between = [1000 * (following[0] - step[1]) for step, following in zip(engine, engine[1:], strict=False)]
+    between = [1000 * (following[0] - step[1]) for step, following in pairwise(engine)]
     figures = {"bridge_ms": spread(inside[1:]), "with_the_sampler_ms": spread(between)}
     return row(f"overhead.{family}", f"under {LIMIT_MS} ms", figures["bridge_ms"]["median"] < LIMIT_MS, **figures)
 

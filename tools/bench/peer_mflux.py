@@ -93,7 +93,7 @@ def tokenizer(template: str = "{}", pad: str = "<|endoftext|>") -> LanguageToken
 
 
 def weight_bytes(module: nn.Module) -> int:
-    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
+    return sum(array.nbytes for array in dict(tree_flatten(module.parameters())).values())
 
 
 @contextmanager
@@ -135,7 +135,8 @@ def klein_positions(job: Job, time: int = 0) -> tuple[mx.array, mx.array]:
 
 
 def _tensors(path: Path) -> dict[str, mx.array]:
-    return {name: array.astype(ModelConfig.precision) for name, array in mx.load(str(path)).items()}
+    stored: Any = mx.load(str(path))
+    return {name: array.astype(ModelConfig.precision) for name, array in stored.items()}
 
 
 def _diffusers_named(architecture: Any, tensors: dict[str, mx.array]) -> Iterator[tuple[str, mx.array]]:
@@ -143,7 +144,7 @@ def _diffusers_named(architecture: Any, tensors: dict[str, mx.array]) -> Iterato
         module, dot, ending = name.rpartition(".")
         swapped = [other for own, to in architecture.swapped_names.items() if (other := translate(module, own, to))]
         if swapped:
-            array = mx.concatenate(mx.split(array, 2)[::-1])
+            array = mx.roll(array, len(array) // 2, axis=0)
         modules = swapped or next(other_names_of(architecture, module), [module])
         parts = mx.split(array, len(modules)) if len(modules) > 1 else [array]
         yield from ((other + dot + ending, part) for other, part in zip(modules, parts, strict=True))

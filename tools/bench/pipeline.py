@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import comfy.utils
 import torch
 
 from qwenbridge.bridge.loading import load
@@ -13,6 +14,8 @@ from . import synthetic
 from .host import Setting
 from .jobs import Job
 from .measure import PRECISION
+
+comfy.utils.set_progress_bar_enabled(False)
 
 
 def loaded(setting: Setting, job: Job, engine: str = "mlx") -> tuple[Any, Any]:

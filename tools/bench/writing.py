@@ -1,6 +1,6 @@
 """Tokens a second of the prompt enhancer on MLX, against mlx-lm on the same weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -50,7 +50,7 @@ def rows(setting: Setting) -> list[Row]:
     )
     theirs.load_weights(str(path)).set_dtype(getattr(mx, PRECISION))
     ids = np.arange(64)
-    writers = {
+    writers: dict[str, Callable[[], Iterator[int]]] = {
         "ours": lambda: generate(ours, ids, text_positions(ids.tolist()), 2 * TOKENS, Sampling()),
         "mlx_lm": lambda: (token for token, _ in generate_step(mx.array(ids), theirs, max_tokens=2 * TOKENS)),
     }
