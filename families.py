@@ -65,6 +65,15 @@ class Family:
     official_encoders: tuple[tuple[int, str], ...] = ()  # hidden width, file name
     official_vae: str | None = None  # None for a model that works on pixels
 
+    def check_size(self, width: int, height: int, step: int) -> None:
+        """Refuse a picture past the limit, or with a side that is no multiple of `step`."""
+        given = f"The size is {width} x {height}."
+        if max(width, height) > MAX_PICTURE_SIDE:
+            raise QwenBridgeError(f"{given} The limit is {MAX_PICTURE_SIDE} x {MAX_PICTURE_SIDE}: make it smaller.")
+        if width % step or height % step:
+            nearest = " x ".join(str(max(1, round(side / step)) * step) for side in (width, height))
+            raise QwenBridgeError(f"{given} {self.title} needs multiples of {step}: the nearest is {nearest}.")
+
 
 def _both_ways(*sizes: tuple[int, int]) -> tuple[tuple[int, int], ...]:
     return tuple(size for width, height in sizes for size in ((width, height), (height, width)))

@@ -7,7 +7,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..errors import QwenBridgeError
-from ..families import MAX_PICTURE_SIDE, Family
+from ..families import Family
 from .origin import origin_of
 
 _KEY = "qwenbridge"
@@ -59,10 +59,6 @@ def _check_latent(family: Family, latent: torch.Tensor) -> None:
             f"The latent has the shape {list(latent.shape)}, and {family.title}'s have {family.latent_channels} "
             "channels. Encode the image with this model's VAE."
         )
-    width, height = picture_size(family, latent)
-    if max(width, height) > MAX_PICTURE_SIDE:
-        raise QwenBridgeError(
-            f"The size is {width} x {height}. The limit is {MAX_PICTURE_SIDE} x {MAX_PICTURE_SIDE}: make it smaller."
-        )
+    family.check_size(*picture_size(family, latent), family.latent_scale)
     if not latent.isfinite().all():
         raise QwenBridgeError("The latent to start from holds NaN or infinite values. Check the node that made it.")

@@ -61,12 +61,7 @@ class HiDreamO1Bridge(Bridge):
         return *arguments, context.pictures.pixels, (vision.pixel_values, vision.image_grid_thw)
 
     def prepare(self, entries: Sequence[Entry], origin: "Origin", width: int, height: int) -> None:
-        step = HIDREAM_O1.token_side
-        if width % step or height % step:
-            nearest = " x ".join(str(max(1, round(side / step)) * step) for side in (width, height))
-            raise QwenBridgeError(
-                f"The size is {width} x {height}. HiDream-O1 needs multiples of {step}: the nearest is {nearest}."
-            )
+        HIDREAM_O1.check_size(width, height, HIDREAM_O1.token_side)
         for entry in entries:
             self.check_family(entry, USE_ITS_CLIP)
             if checked_ids(entry) is None:

@@ -24,6 +24,7 @@ from ..errors import QwenBridgeError
 from ..families import FLUX2_KLEIN, QWEN_IMAGE_21, Z_IMAGE, Family
 from ..notices import notify
 from .family import Bridge
+from .generation import require_head
 from .guard import add_guard
 from .patches import checking_patches
 
@@ -102,7 +103,8 @@ def load_clip(
             disable_dynamic=disable_dynamic,
         )
         clip.patcher.cached_patcher_init = (_encoder_patcher, (family, key, checkpoint))
-    clip.cond_stage_model.__class__ = _adding_ids(clip.cond_stage_model.__class__, family)
+    clip.cond_stage_model.__class__ = _extended(clip.cond_stage_model.__class__, family)
+    clip.cond_stage_model.checkpoint = checkpoint
     _checking(clip.patcher)
     return clip
 
@@ -120,12 +122,19 @@ def _checking(patcher: ModelPatcher) -> ModelPatcher:
 
 
 @cache
-def _adding_ids(encoder_class: Any, family: Family) -> type:
+def _extended(encoder_class: Any, family: Family) -> type:
+    """Core's encoder, which now adds the ids, and refuses to write where it would take its embeddings for a head."""
+
     def encode_token_weights(self: Any, tokens: Tokens) -> tuple[Any, ...]:
         states, pooled, *extras = encoder_class.encode_token_weights(self, tokens)
         return states, pooled, {**(extras[0] if extras else {}), **id_extras(family, tokens)}
 
-    return type(encoder_class.__name__, (encoder_class,), {"encode_token_weights": encode_token_weights})
+    def generate(self: Any, *args: Any, **options: Any) -> Any:
+        require_head(self.checkpoint)
+        return encoder_class.generate(self, *args, **options)
+
+    methods = {"encode_token_weights": encode_token_weights, "generate": generate}
+    return type(encoder_class.__name__, (encoder_class,), methods)
 
 
 def _state_dict(checkpoint: Checkpoint[Any]) -> dict[str, torch.Tensor]:

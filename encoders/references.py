@@ -108,14 +108,11 @@ def _has_transparency(image: np.ndarray) -> bool:
 def _checked_target(family: Family, width: int, height: int, step: int) -> Size | None:
     if width == height == 0:
         return None
-    given = f"The size is {width} x {height}."
     if min(width, height) <= 0:
-        raise QwenBridgeError(f"{given} Set both width and height, or set both to 0 to follow the first image.")
-    if max(width, height) > MAX_PICTURE_SIDE:
-        raise QwenBridgeError(f"{given} The limit is {MAX_PICTURE_SIDE} x {MAX_PICTURE_SIDE}.")
-    if width % step or height % step:
-        nearest = " x ".join(str(max(1, round(side / step)) * step) for side in (width, height))
-        raise QwenBridgeError(f"{given} {family.title} needs multiples of {step}: the nearest is {nearest}.")
+        raise QwenBridgeError(
+            f"The size is {width} x {height}. Set both width and height, or set both to 0 to follow the first image."
+        )
+    family.check_size(width, height, step)
     return width, height
 
 

@@ -196,8 +196,11 @@ WIDE = replace(QWEN3, decoder=replace(QWEN3.decoder, width=2688, vocabulary=8), 
     ("name", "architecture"), [("wide", WIDE), ("cut", replace(WIDE, has_head=True, has_final_norm=False))]
 )
 def test_an_encoder_without_its_head_is_refused(load, engine, name, architecture):
+    clip = load(name, engine, architecture)
     with pytest.raises(QwenBridgeError, match="output head"):
-        clip_chat(load(name, engine, architecture), REQUEST)
+        clip_chat(clip, REQUEST)
+    with pytest.raises(QwenBridgeError, match="output head"):
+        clip.generate(clip.tokenize("a cat"), max_length=1)
 
 
 def test_a_stock_clip_whose_file_lacks_the_head_that_core_built_is_refused(tmp_path):

@@ -1,7 +1,5 @@
 """The stock LoRA loaders on MLX models, against ComfyUI's torch models and its own arithmetic."""
 
-from functools import cache
-
 import comfy.lora
 import nodes
 import pytest
@@ -17,13 +15,7 @@ from support.graph import Graph
 
 @pytest.fixture(scope="module")
 def load(files):
-    """A family's model on an engine, with prompts from ComfyUI's encoder where it has one."""
-
-    @cache
-    def prompts(family):
-        return calls.encode(calls.load(files[family], "mlx" if family == "qwen_image_21" else "torch").clip)
-
-    return cache(lambda family, engine: (calls.load(files[family], engine).model, prompts(family)))
+    return calls.models_with_prompts(files)
 
 
 def with_lora(model, name, strength=1.0):

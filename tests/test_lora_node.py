@@ -1,7 +1,6 @@
 """QwenBridge LoRA: every trainer's naming gives the result of ComfyUI's own, and the node says what matched."""
 
 import json
-from functools import cache
 
 import nodes
 import pytest
@@ -50,11 +49,7 @@ ON_BOTH = [(family, engine) for family in MODULES for engine in ("mlx", "torch")
 
 @pytest.fixture(scope="module")
 def load(files):
-    @cache
-    def prompts(family):
-        return calls.encode(calls.load(files[family], "mlx" if family == "qwen_image_21" else "torch").clip)
-
-    return cache(lambda family, engine: (calls.load(files[family], engine).model, prompts(family)))
+    return calls.models_with_prompts(files)
 
 
 def spelled(family, prefix, in_parts):

@@ -1,8 +1,5 @@
 """Qwen-Image 2.1's VAE on MLX against diffusers, and its strips against the whole."""
 
-import json
-import struct
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -22,6 +19,7 @@ from qwenbridge.engine.qwen_image_21_vae import Decoder, Encoder
 from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
 from support.compare import relative_error
+from support.sparse import shapes_of, zero_file
 from support.tiny_qwen_vae import decoded, encoded, single_file_tensors, tiny_qwen_vae, write_qwen_vae
 
 WHOLE = 2**30
@@ -47,19 +45,6 @@ def picture(rows, columns):
 
 def latent(rows, columns):
     return np.random.default_rng(0).standard_normal((rows, columns, 64), np.float32)
-
-
-def zero_file(tensors, path):
-    """A bfloat16 file of zeros in the shapes of `tensors`. It takes no room on most disks."""
-    header, end = {}, 0
-    for name, tensor in tensors.items():
-        start, end = end, end + 2 * tensor.numel()
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(8 + len(text) + end)
-    return path
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16", 1e-3), ("bfloat16", 5e-2)])
@@ -100,7 +85,7 @@ def test_only_maps_at_the_latents_resolution_grow_with_the_height(checkpoint, ha
 def test_the_released_vaes_238_tensors_load(tmp_path):
     with torch.device("meta"):
         tensors = single_file_tensors(AutoencoderKLQwenImage21())
-    checkpoint = open_checkpoint(zero_file(tensors, tmp_path / "vae.safetensors"))
+    checkpoint = open_checkpoint(zero_file({name: each.shape for name, each in tensors.items()}, tmp_path / "vae.sft"))
     assert (checkpoint.architecture, len(checkpoint.tensors), checkpoint.unused) == (QwenImage21Vae(), 238, ())
     assert checkpoint.shape("decoder.head.2.weight") == (4, 144, 1, 3, 3)
 
@@ -120,6 +105,6 @@ def test_the_released_vaes_238_tensors_load(tmp_path):
 )
 def test_a_related_vae_is_refused_by_name(tmp_path, build, title):
     with torch.device("meta"):
-        path = zero_file(build().state_dict(), tmp_path / "other.safetensors")
+        path = zero_file(shapes_of(build()), tmp_path / "other.safetensors")
     with pytest.raises(QwenBridgeError, match=f"other.safetensors is the {title}"):
         load_vae(open_checkpoint(path), "float32")

@@ -1,5 +1,7 @@
 """The loader, encoder and sampler called in this process, where a test can steer the machine and look inside."""
 
+from functools import cache
+
 import torch
 
 from qwenbridge import notices
@@ -34,3 +36,9 @@ def shown(call, *arguments, **options):
     with notices.collect() as given:
         call(*arguments, **options)
     return "\n".join(given)
+
+
+def models_with_prompts(files):
+    """A function from a family and an engine to its model and prompts. Both engines get the same prompts."""
+    prompts = cache(lambda family: encode(load(files[family]).clip))
+    return cache(lambda family, engine: (load(files[family], engine).model, prompts(family)))
