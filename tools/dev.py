@@ -62,7 +62,10 @@ def serve(options: argparse.Namespace) -> int:
     announce("Starting ComfyUI")
     models = comfyui_folder() / "models"
     arguments = [*DEVICE_ARGUMENTS, "--models-directory", str(models), "--output-directory", str(OUTPUT)]
-    with ComfyServer(HOST / "canvas", arguments=arguments + options.rest, python=PYTHON, port=options.port) as server:
+    server = ComfyServer(HOST / "canvas", arguments=arguments + options.rest, python=PYTHON, port=options.port)
+    for example in comfyui_folder().glob("input/example.png"):  # the editing workflows open with it
+        shutil.copy(example, server.base / "input")
+    with server:
         announce(f"Open {server.url} and pick a QwenBridge workflow under Templates. Ctrl+C stops the server.")
         print(f"Models: {models}\nPictures: {OUTPUT}\nLog: {server.log}", flush=True)
         return server.process.wait()

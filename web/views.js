@@ -22,7 +22,7 @@ function entryView(entry) {
   const trimmed = [element("b", "", ["Trimmed: "]), element("s", "", [entry.trimmed])];
   return element("section", "qwenbridge-entry", [
     ...countView(entry),
-    legendView(entry.pieces),
+    legendView(entry),
     ...entry.notes.map((note) => paragraph("qwenbridge-note", note)),
     element("div", "qwenbridge-pieces", entry.pieces.flatMap(pieceView)),
     ...(entry.trimmed ? [element("p", "qwenbridge-trimmed", trimmed)] : []),
@@ -40,11 +40,12 @@ function countView({ title, raw, token_count: count, trained_length: trained }) 
   return [heading, element("div", "qwenbridge-gauge", [filled])];
 }
 
-function legendView(pieces) {
+function legendView({ pieces, trimmed }) {
   const keys = Object.entries(ROLES).flatMap(([role, label]) => {
     const count = pieces.reduce((sum, piece) => sum + (piece.role === role ? piece.count : 0), 0);
     return count ? [element("span", `qwenbridge-${role}`, [`${label} ${number(count)}`])] : [];
   });
+  if (trimmed) keys.push(element("span", "qwenbridge-cut", [`${number([...trimmed].length)} characters trimmed`]));
   return element("div", "qwenbridge-legend", keys);
 }
 
