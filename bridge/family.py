@@ -11,6 +11,7 @@ from comfy.supported_models_base import BASE
 from ..encoders.prepared import CONDITIONING_KEY
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, MAX_REFERENCES, Family
+from ..notices import notify
 
 if TYPE_CHECKING:
     from ..engine.runtime import Floats
@@ -39,6 +40,8 @@ class Footprint(NamedTuple):
 
 class Bridge(ABC):
     family: ClassVar[Family]
+    # Whether the model lists a fused weight's parts as weights too, because core's LoRA key map may not know them.
+    lists_parts: ClassVar[bool] = False
 
     @abstractmethod
     def model_config(self, architecture: Any) -> BASE:
@@ -56,9 +59,9 @@ class Bridge(ABC):
         """Whether the MLX model does by itself what this block patch does on torch."""
         return False
 
-    def keeps_prefix(self, options: Options) -> bool:
-        """Whether work on the prompt and references may stay in memory for the next run."""
-        return True
+    def without_cache(self) -> Options:
+        """Options under which the model works through prompt and references at every step, to save memory."""
+        return {}
 
     def check_options(self, entries: Sequence[Entry], options: Options) -> None:
         """Refuse or mention the family's own settings that MLX does not follow."""
@@ -115,6 +118,11 @@ class Bridge(ABC):
                 raise QwenBridgeError(
                     f"Reference {number} has the shape {list(latent.shape)}, and {family.title}'s latents have "
                     f"{family.latent_channels} channels. Encode it with {family.official_vae}."
+                )
+            if len(latent) > 1:
+                notify(
+                    f"Reference {number} is a batch of {len(latent)}, so each new picture sees only one of them. "
+                    "To show it all, give the batch to QwenBridge Images."
                 )
 
 

@@ -39,6 +39,11 @@ def _guarded_run(
     family = origin.bridge.family
     _check_latent(family, latent)
     entries = [entry for conditioning in guider.conds.values() for entry in conditioning]
+    if any("cross_attn" not in entry for entry in entries):
+        raise QwenBridgeError(
+            f"{family.title} cannot run without a prompt. Connect every conditioning of the guider, if only to an "
+            "empty prompt."
+        )
     origin.bridge.prepare(entries, origin, *picture_size(family, latent))
 
     # Core's HiDream-O1 keeps a prompt's keys and values even when a LoRA has changed the weights since.

@@ -32,6 +32,9 @@ class HiDreamO1Model(model_base.HiDreamO1):
 
     def extra_conds(self, **entry: Any) -> dict[str, Any]:
         conds: dict[str, Any] = model_base.BaseModel.extra_conds(self, **entry)
+        if _CONTEXT not in entry:  # a node such as Perp-Neg brings its own conditioning, past `prepare`
+            _check_prompt(entry)
+            (entry[_CONTEXT],) = read_contexts([entry], entry["noise"].shape[-1], entry["noise"].shape[-2])
         return conds | {_CONTEXT: comfy.conds.CONDConstant(entry[_CONTEXT])}
 
 
@@ -64,8 +67,7 @@ class HiDreamO1Bridge(Bridge):
         HIDREAM_O1.check_size(width, height, HIDREAM_O1.token_side)
         for entry in entries:
             self.check_family(entry, USE_ITS_CLIP)
-            if checked_ids(entry) is None:
-                _empty_the_prompt(entry)
+            _check_prompt(entry)
         if any(entry.get("reference_latents") for entry in entries):
             _check_vision(origin)
         if origin.checkpoint is None:
@@ -79,6 +81,21 @@ class HiDreamO1Bridge(Bridge):
         context: Context = entry[_CONTEXT]
         grids = context.pictures.patch_grids if context.pictures else []
         return len(context.ids), sum(rows * columns for rows, columns in grids)
+
+
+def _check_prompt(entry: Entry) -> None:
+    if "area" in entry or entry.get("set_area_to_bounds"):
+        raise QwenBridgeError(
+            "HiDream-O1 cannot draw a prompt into an area of its own. Use Conditioning (Set Mask) with "
+            "set_cond_area at default, or QwenBridge Layout."
+        )
+    if any(image.shape[-1] > 4 for image in entry.get("reference_latents") or []):
+        raise QwenBridgeError(
+            "HiDream-O1 takes its references as images, not from ReferenceLatent. "
+            "Give them to QwenBridge Images or HiDreamO1ReferenceImages."
+        )
+    if checked_ids(entry) is None:
+        _empty_the_prompt(entry)
 
 
 def _empty_the_prompt(entry: Entry) -> None:

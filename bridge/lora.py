@@ -18,7 +18,8 @@ from ..checkpoints.identify import ARCHITECTURES
 from ..errors import QwenBridgeError
 from ..notices import notify
 from .origin import origin_of
-from .patches import check_patches
+from .patch_checks import check_patches, target_key
+from .peft_dora import MAGNITUDE_ENDINGS, PeftDora
 
 KeyMap = dict[str, Any]  # a module's name in a LoRA to a weight's key, or to (key, (axis, start, length), function)
 
@@ -37,10 +38,10 @@ def apply_lora(
 ) -> tuple[ModelPatcher, comfy.sd.CLIP | None]:
     metadata = read_header(path).metadata  # refuses pickles and broken downloads by name
     tensors = _Watched(comfy.lora_convert.convert_lora(comfy.utils.load_torch_file(str(path))))
-    model_keys = _model_keys(model)
-    encoder_keys = _encoder_keys(clip.cond_stage_model) if clip is not None else {}
     _add_peft_alphas(tensors, metadata, path)
-    for_model, for_encoder = (_parsed(tensors, keys, path) for keys in (model_keys, encoder_keys))
+    for_model = _parsed(tensors, _model_keys(model), model.model, path)
+    encoder = clip.cond_stage_model if clip is not None else None
+    for_encoder = {} if encoder is None else _parsed(tensors, _encoder_keys(encoder), encoder, path)
 
     unmatched = sorted(tensors.keys() - tensors.read)
     if not for_model and not for_encoder:
@@ -79,19 +80,28 @@ class _Watched(dict[str, torch.Tensor]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-def _parsed(tensors: _Watched, keys: KeyMap, path: Path) -> dict[Any, Any]:
+def _parsed(tensors: _Watched, keys: KeyMap, model: torch.nn.Module, path: Path) -> dict[Any, Any]:
+    """The patches for `model`, by target. Core's map also names weights that the model lacks."""
+    weights = model.state_dict()
     # Only names that the file has: core tries some thirty endings on each.
     starts = {key[:index] for key in tensors for index, character in enumerate(key) if character in "._"}
-    # It also derives a bias's key from its weight's, which fails on a tuple, so it gets names that stand for them.
-    targets = {f"{name}.weight": target for name, target in keys.items() if name in starts}
-    try:
-        parsed = comfy.lora.load_lora(tensors, {key.removesuffix(".weight"): key for key in targets}, log_missing=False)
-    except KeyError as error:
-        raise QwenBridgeError(f"{path.name} lacks {error.args[0]}, so it is incomplete. Download it again.") from None
-    return {
-        targets[key] if key in targets else _bias_of(targets[key.removesuffix(".bias") + ".weight"]): change
-        for key, change in parsed.items()
-    }
+    patches = {}
+    for name, target in keys.items():
+        if name not in starts or target_key(target) not in weights:
+            continue
+        try:
+            # Core derives a bias's key from its weight's, which fails on a tuple, so it gets a name that stands in.
+            parsed = comfy.lora.load_lora(tensors, {name: "layer.weight"}, log_missing=False)
+        except KeyError as error:
+            raise QwenBridgeError(f"{path.name} lacks {error.args[0]}: it is incomplete. Download it again.") from None
+        if change := parsed.get("layer.weight"):
+            magnitudes = [tensors[name + ending] for ending in MAGNITUDE_ENDINGS if name + ending in tensors]
+            patches[target] = PeftDora.around(change, magnitudes[0], path) if magnitudes else change
+        if "layer.bias" in parsed and target_key(_bias_of(target)) in weights:
+            patches[_bias_of(target)] = parsed["layer.bias"]
+        else:
+            tensors.read -= {f"{name}.diff_b", f"{name}.b_norm"}
+    return patches
 
 
 def _bias_of(target: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 
 from ..checkpoints import Checkpoint
+from ..checkpoints.architecture import other_names_of
 from ..checkpoints.memory import Plan
 from .family import Bridge, Item, Options
 from .guard import add_guard, refuse_non_finite
@@ -28,6 +29,16 @@ class MlxDenoiser(MlxModule):
         engine = importlib.import_module(f"..engine.{bridge.family.name}", __package__)
         super().__init__(engine.Model, checkpoint, plan)
         self.bridge = bridge
+        for name in checkpoint.tensors if bridge.lists_parts else ():
+            self._list_parts(name)
+
+    def _list_parts(self, name: str) -> None:
+        rows, *others = self.checkpoint.shape(name)
+        for parts in other_names_of(self.checkpoint.architecture, name.removesuffix(".weight")):
+            length = rows // len(parts)
+            for index, part in enumerate(parts):
+                self._add_placeholder(f"{part}.weight", torch.empty(length, *others, device="meta"))
+                self.parts[f"diffusion_model.{part}.weight"] = (f"diffusion_model.{name}", (0, index * length, length))
 
     def memory_required(self, *shapes: Any, **named_shapes: Any) -> int:
         """The same for any batch, because its pictures are computed one by one."""

@@ -3,7 +3,7 @@
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -16,7 +16,8 @@ from comfy.patcher_extension import CallbacksMP
 from ..checkpoints import Checkpoint
 from ..checkpoints.memory import Plan, weight_bytes
 from ..errors import QwenBridgeError
-from .patches import CheckedPatches, EnginePatches
+from .patch_checks import CheckedPatches
+from .patches import EnginePatches
 
 
 def refuse(what: str, alternative: str = "Remove it") -> NoReturn:
@@ -38,6 +39,7 @@ class MlxModule(torch.nn.Module):
             build, checkpoint, plan, comfy.model_management.throw_exception_if_processing_interrupted
         )
         self.patches = EnginePatches({}, "", checkpoint)
+        self.parts: dict[str, Any] = {}  # for a placeholder that stands for rows of another weight: which, and where
         # When a loader leaves the graph, ComfyUI drops its models without unloading them.
         weakref.finalize(self, self.resident.unload).atexit = False
         for name in checkpoint.tensors:
@@ -102,6 +104,11 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
     def engine_patches(self) -> EnginePatches:
         prefix = "" if self.module is self.model else "diffusion_model."
         return EnginePatches(self.patches, prefix + self.module.nesting, self.module.checkpoint)
+
+    def add_patches(self, patches: Mapping[Any, Any], *strengths: float, **named_strengths: float) -> list[Any]:
+        targets = {key: self.module.parts.get(key, key) for key in patches}
+        added = set(super().add_patches({targets[key]: patches[key] for key in patches}, *strengths, **named_strengths))
+        return [key for key in patches if targets[key] in added]
 
     def model_size(self) -> int:
         return max(self.module.bytes_with(self.engine_patches(), self.module.plan), self.loaded_size())

@@ -8,12 +8,10 @@ import torch
 from comfy.patcher_extension import WrapperExecutor
 from comfy.samplers import CFGGuider
 
-from ..checkpoints.memory import Plan, gigabytes, working_bytes
-from ..errors import QwenBridgeError
 from ..notices import notify
-from . import budget, machine
+from . import machine
+from .admission import admit
 from .family import Bridge, Entry, Options
-from .guard import picture_size
 from .mlx_module import MlxPatcher, refuse
 from .origin import origin_of
 
@@ -57,14 +55,14 @@ def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **nam
     if patcher.object_patches.get("manual_cast_dtype") is not None:
         notify("On MLX, ModelComputeDtype only rounds the inputs. The loader's precision sets the arithmetic.")
 
-    patcher.model.diffusion_model.working_bytes = _admit(patcher, bridge, entries, noise, options)
+    patcher.model.diffusion_model.working_bytes = admit(patcher, bridge, entries, noise, options)
     try:
         return executor(noise, *args, **named)
     finally:
         if (model := patcher.module.engine_model) is not None:
             spare = machine.memory_budget() - patcher.module.bytes_with(patcher.module.patches, patcher.module.plan)
             # The VAE comes next, and takes about as much as a run does.
-            model.memo.end_run(spare - bridge.family.reserve_bytes if bridge.keeps_prefix(options) else 0)
+            model.memo.end_run(spare - bridge.family.reserve_bytes)
         release_cache()
 
 
@@ -85,36 +83,3 @@ def _refuse_extras(bridge: Bridge, entries: Sequence[Entry]) -> None:
                 refuse(title)
         if not pads_are_read and (mask := entry.get("attention_mask")) is not None and not mask.all():
             refuse("A prompt with masked padding", "Remove the node that pads it")
-
-
-def _admit(patcher: MlxPatcher, bridge: Bridge, entries: Sequence[Entry], noise: torch.Tensor, options: Options) -> int:
-    """Make room for the job and return the bytes that it needs beside the weights, or refuse it."""
-    module, patches, family = patcher.module, patcher.engine_patches(), bridge.family
-    architecture = module.checkpoint.architecture
-    width, height = picture_size(family, noise)
-
-    def work(plan: Plan, shrink: float = 1) -> int:
-        target = round(width * height * shrink**2 / family.token_side**2)
-        return working_bytes(architecture, plan, *bridge.footprint(architecture, entries, target, options))
-
-    weights, room = module.bytes_with(patches, module.plan), machine.memory_budget()
-    if (need := weights + work(module.plan)) <= room:
-        budget.make_room(need, patcher.model)
-        return work(module.plan)
-
-    remedy = budget.fitting_setting(module.plan, lambda plan: module.bytes_with(patches, plan) + work(plan))
-    shrink = next((n / 8 for n in range(7, 1, -1) if weights + work(module.plan, n / 8) <= room), None)
-    if remedy is None and shrink is not None:
-        remedy = (
-            f"A picture of {' x '.join(str(max(32, int(side * shrink) // 32 * 32)) for side in (width, height))} fits."
-        )
-    if remedy is None:
-        least = module.bytes_with(patches, Plan("bfloat16", "4bit"))
-        remedy = (
-            f"With quantize set to 4bit in bfloat16 the weights take {gigabytes(least)}. Use that with fewer or "
-            "smaller references, a smaller picture or no LoRA, or use a smaller model."
-        )
-    raise QwenBridgeError(
-        f"This job needs about {gigabytes(need)} ({gigabytes(weights)} of weights, the rest for {width} x {height} "
-        f"and its prompts), and the machine has room for {gigabytes(room)}. {remedy}"
-    )

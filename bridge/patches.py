@@ -1,22 +1,20 @@
-"""ComfyUI's weight patches, such as LoRAs: checked against the weights, and put in the engine's forms."""
+"""ComfyUI's weight patches, such as LoRAs, in the forms that the engine applies."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import comfy.lora
 import comfy.utils
 import torch
-from comfy.model_patcher import ModelPatcher
-from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter
+from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
 
 from ..checkpoints import Checkpoint
-from ..checkpoints.header import Shape
 from ..errors import QwenBridgeError
+from .patch_checks import product_shape
 
 if TYPE_CHECKING:
-    from ..engine.adapters import Branch, Patch
+    from ..engine.adapters import Branch, Patch, Rows
     from ..engine.runtime import Floats
 
 _TABLES = ("embed_tokens.weight", "pos_embed.weight")  # read by rows, so there is no product to add a branch to
@@ -30,89 +28,6 @@ class CorePatch(NamedTuple):
     model_strength: float
     offset: tuple[int, int, int] | None  # axis, start and length of the part that it changes
     function: Any
-
-
-def check_patches(patches: Mapping[Any, Any], model: torch.nn.Module) -> None:
-    """Raise where core would only log, and then draw as if there were no LoRA."""
-    if not patches:
-        raise QwenBridgeError(
-            "No layer of this LoRA matches the model. Check that it was made for this model, "
-            "and load it with QwenBridge LoRA, which knows more naming styles."
-        )
-    weights = model.state_dict()
-    for target, change in patches.items():
-        name, offset = (target, None) if isinstance(target, str) else target[:2]
-        if name not in weights:
-            continue
-        shape = list(_weight_shape(model, name))
-        if offset is not None:
-            axis, start, length = offset
-            shape[axis] = min(length, shape[axis] - start)
-        if (found := _misfit(change, tuple(shape))) is not None:
-            raise QwenBridgeError(
-                f"The LoRA does not fit this model: its {name} is {found}, where the model's is {shape}. "
-                "It was made for another model or size. Choose a LoRA for this one."
-            )
-
-
-def _weight_shape(model: torch.nn.Module, name: str) -> Shape:
-    # From the module: a state dict holds quantised weights packed, and one that loads on demand has none yet.
-    module, _, ending = name.rpartition(".")
-    layer: Any = model.get_submodule(module)
-    if ending == "weight" and hasattr(layer, "in_features"):
-        return layer.out_features, layer.in_features
-    return tuple(getattr(layer, ending).shape)
-
-
-def _misfit(change: Any, shape: Shape) -> list[int] | None:
-    """The shape that `change` is for, where that is not `shape`."""
-    if isinstance(change, tuple) and change[0] in ("diff", "set"):
-        return None if tuple(change[1][0].shape) == shape else list(change[1][0].shape)
-    if isinstance(change, LoRAAdapter):
-        up, down, _, middle, magnitudes, _ = change.weights
-        products = [_product_shape(up, down)]
-    elif isinstance(change, LoHaAdapter):
-        up1, down1, _, up2, down2, middle, _, magnitudes = change.weights
-        products = [_product_shape(up1, down1), _product_shape(up2, down2)]
-    elif isinstance(change, LoKrAdapter):
-        whole1, whole2, _, up1, down1, up2, down2, middle, magnitudes = change.weights
-        first = _product_shape(up1, down1) if whole1 is None else _as_matrix(whole1.shape)
-        second = _product_shape(up2, down2) if whole2 is None else _as_matrix(whole2.shape)
-        products = [[a * b for a, b in zip(first, second, strict=True)] if len(first) == len(second) == 2 else first]
-    else:
-        return None
-    if middle is not None:  # a factored convolution kernel, which none of these models has
-        return list(middle.shape)
-    misfits = [product for product in products if product != _as_matrix(shape)]
-    if magnitudes is not None and magnitudes.numel() not in _as_matrix(shape):
-        misfits.append(list(magnitudes.shape))
-    return next(iter(misfits), None)
-
-
-def _as_matrix(shape: Sequence[int]) -> list[int]:
-    return [*shape[:1], math.prod(shape[1:])]
-
-
-def _product_shape(up: torch.Tensor, down: torch.Tensor) -> list[int]:
-    """Rows and columns, or all four sides where the ranks disagree."""
-    sides = _as_matrix(up.shape) + _as_matrix(down.shape)
-    return sides[::3] if len(sides) == 4 and sides[1] == sides[2] else sides
-
-
-class CheckedPatches:
-    """For a ModelPatcher, ahead of it among the bases."""
-
-    model: torch.nn.Module
-
-    def add_patches(self, patches: Mapping[Any, Any], *strengths: float, **named_strengths: float) -> list[Any]:
-        check_patches(patches, self.model)
-        return ModelPatcher.add_patches(self, patches, *strengths, **named_strengths)
-
-
-@cache
-def checking_patches(patcher_class: type[ModelPatcher]) -> type[ModelPatcher]:
-    """Whichever patcher ComfyUI picks on this machine, with the check."""
-    return type(patcher_class.__name__, (CheckedPatches, patcher_class), {})
 
 
 class EnginePatches(Mapping[str, "Patch"]):
@@ -140,8 +55,9 @@ class EnginePatches(Mapping[str, "Patch"]):
 
         merged = self._merged[name]
 
-        def rewrite(weight: "Floats") -> "Floats":
-            changed: Floats = comfy.lora.calculate_weight(merged, torch.from_numpy(weight), name).numpy()
+        def rewrite(weight: "Floats", rows: "Rows") -> "Floats":
+            patches = merged if rows is None else [_of_rows(patch, torch.from_numpy(rows), name) for patch in merged]
+            changed: Floats = comfy.lora.calculate_weight(patches, torch.from_numpy(weight), name).numpy()
             return changed
 
         return Patch(tuple(map(_branch, self._beside[name])), rewrite if merged else None)
@@ -151,6 +67,22 @@ class EnginePatches(Mapping[str, "Patch"]):
 
     def __len__(self) -> int:
         return len(self._merged)
+
+
+def _of_rows(patch: CorePatch, rows: torch.Tensor, name: str) -> CorePatch:
+    """The same patch for some rows of a table, whose whole would take gigabytes."""
+    change = patch.change
+    if isinstance(change, LoRAAdapter) and _is_branch(patch):
+        return patch._replace(change=LoRAAdapter(change.loaded_keys, (change.weights[0][rows], *change.weights[1:])))
+    if isinstance(change, tuple) and change[0] in ("diff", "set"):
+        return patch._replace(change=(change[0], (change[1][0][rows],)))
+    if isinstance(change, list):  # a merge: the other model's weight, and that model's patches
+        (weight, convert), *others = change
+        theirs = [_of_rows(CorePatch._make(other), rows, name) for other in others]
+        return patch._replace(change=[(weight[rows], convert), *theirs])
+    raise QwenBridgeError(
+        f"On MLX, {name} takes only a plain LoRA or a diff, and this one is another kind. Set engine to torch."
+    )
 
 
 def _is_branch(patch: CorePatch) -> bool:
@@ -169,7 +101,7 @@ def _values(change: Any) -> int:
         return sum(factor.numel() for factor in change.weights[:2])
     whole1, whole2, _, up1, down1, up2, down2 = change.weights[:7]
     factors = ((whole1, up1, down1), (whole2, up2, down2))
-    return sum(math.prod(_product_shape(up, down)) if whole is None else whole.numel() for whole, up, down in factors)
+    return sum(math.prod(product_shape(up, down)) if whole is None else whole.numel() for whole, up, down in factors)
 
 
 def _branch(patch: CorePatch) -> "Branch":

@@ -38,6 +38,7 @@ class QwenImage21Config(BASE):
 
 class QwenImage21Bridge(Bridge):
     family = QWEN_IMAGE_21
+    lists_parts = True
 
     def model_config(self, architecture: QwenImage21) -> BASE:
         return QwenImage21Config({"image_model": _IMAGE_MODEL, "context_in_dim": architecture.text_width})
@@ -46,10 +47,11 @@ class QwenImage21Bridge(Bridge):
         return unet_config.get("image_model") == _IMAGE_MODEL
 
     def engine_arguments(self, item: Item) -> tuple[Any, ...]:
-        return item.latent, item.timestep, item.text, item.references, item.conds["image_slots"]
+        slots = item.conds["image_slots"]
+        return item.latent, item.timestep, item.text, item.references, slots, _keeps_prefix(item.options)
 
-    def keeps_prefix(self, options: Options) -> bool:
-        return bool(options.get(_CACHE_OPTIONS, {}).get("device") != "off")
+    def without_cache(self) -> Options:
+        return {_CACHE_OPTIONS: {"device": "off"}}
 
     def check_options(self, entries: Sequence[Entry], options: Options) -> None:
         if (dtype := options.get(_CACHE_OPTIONS, {}).get("dtype", "default")) != "default":
@@ -63,4 +65,12 @@ class QwenImage21Bridge(Bridge):
     ) -> Footprint:
         # The prefix and the target pass through the blocks apart.
         together = super().footprint(architecture, entries, target, options)
-        return together._replace(tokens=max(target, together.tokens - target))
+        prefix = together.tokens - target
+        # Without the cache: the prefix's rows, and one block's keys and values before and after joining the target's.
+        return Footprint(
+            max(target, prefix), together.cached_values if _keeps_prefix(options) else 5 * prefix * architecture.width
+        )
+
+
+def _keeps_prefix(options: Options) -> bool:
+    return bool(options.get(_CACHE_OPTIONS, {}).get("device") != "off")

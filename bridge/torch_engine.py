@@ -26,7 +26,7 @@ from ..notices import notify
 from .family import Bridge
 from .generation import require_head
 from .guard import add_guard
-from .patches import checking_patches
+from .patch_checks import checking_patches
 
 # Core's encoder class for a family, from its key and from what `llama_detect` finds.
 _ENCODERS = {

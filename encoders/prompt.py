@@ -115,7 +115,7 @@ class PromptTokenizer:
         if self.family.template.image_marker is not None and ids.count(IMAGE_PAD_ID) != len(image_tokens):
             raise QwenBridgeError(
                 f"The {name} has {ids.count(IMAGE_PAD_ID)} <|image_pad|> markers for {len(image_tokens)} images. "
-                "Write <|vision_start|><|image_pad|><|vision_end|> once for each, or use the model's own template."
+                "Write <|vision_start|><|image_pad|><|vision_end|> once for each, or use QwenBridge Encode."
             )
         if notice:
             notify(notice)

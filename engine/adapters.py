@@ -4,8 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from .runtime import Floats
+
+Rows = NDArray[np.int64] | None  # which rows of a tensor are given; None for all
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Patch:
     """What happens to one tensor: `rewrite` makes it anew in float32, unquantised; then the branches add to it."""
 
     branches: tuple[Branch, ...] = ()
-    rewrite: Callable[[Floats], Floats] | None = None
+    rewrite: Callable[[Floats, Rows], Floats] | None = None
 
 
 class LoadedBranch:

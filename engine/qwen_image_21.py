@@ -1,6 +1,6 @@
 """Qwen-Image 2.1: a block-causal prefix of text and references at time 0, then the target, which sees it all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -41,8 +41,11 @@ class Modulation(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    keys_values: list[KeysValues]
+    keys_values: Iterable[KeysValues]  # of each block, computed when asked for
     next_position: int
+
+    def computed(self) -> "Prefix":
+        return Prefix(list(self.keys_values), self.next_position)
 
 
 class Block:
@@ -82,11 +85,18 @@ class Model:
         text: Floats,
         references: tuple[Floats, ...] = (),
         slots: tuple[int, ...] = (),
+        keeps_prefix: bool = True,
     ) -> mx.array:
-        """The velocity for `latent` [64, H, W]. Reference i goes before row `slots[i]` of `text` [T, text width]."""
-        prefix = self.memo.get(
-            "prefix", (slots, text, references), lambda: self._prefix(text, references, slots), lasting=True
-        )
+        """The velocity for `latent` [64, H, W]. Reference i goes before row `slots[i]` of `text` [T, text width].
+
+        Unless it is kept, the prefix passes each block just ahead of the target, and needs one block's memory.
+        """
+        if keeps_prefix:
+            key = (slots, text, references)
+            prefix = self.memo.get("prefix", key, lambda: self._prefix(*key).computed(), lasting=True)
+        else:
+            self.memo.forget("prefix")
+            prefix = self._prefix(slots, text, references)
         place = (prefix.next_position, *latent.shape[1:])
         rope = self.memo.get("rope", place, lambda: self._rope(_centred_grid(*place)))
         time = silu(self.time_embed(self._rounded_time(sigma)))
@@ -114,7 +124,7 @@ class Model:
     def _rope(self, positions: NDArray[np.int64]) -> Rope:
         return axial_rope(positions, ROPE_AXES, ROPE_THETA)
 
-    def _prefix(self, text: Floats, references: Sequence[Floats], slots: Sequence[int]) -> Prefix:
+    def _prefix(self, slots: Sequence[int], text: Floats, references: Sequence[Floats]) -> Prefix:
         normed = mx.fast.rms_norm(mx.array(text), 1 + self.text_norm.astype(mx.float32), EPS)
         text_rows = self.text_out(gelu_tanh(self.text_in(normed.astype(self.runtime.dtype))))
 
@@ -132,16 +142,19 @@ class Model:
                 position += max(reference.shape[1:])
 
         x, rope = mx.concatenate([rows for rows, _ in runs]), self._rope(np.concatenate(positions))
+        attention = self._block_causal([(len(rows), causal) for rows, causal in runs])
+        return Prefix(self._keys_values(x, rope, attention), position)
+
+    def _keys_values(self, x: mx.array, rope: Rope, attention: Attention) -> Iterator[KeysValues]:
         modulation = self._modulation(silu(self.time_embed(0)))
         record: list[KeysValues] = []
-        attention = recording(record, self._block_causal([(len(rows), causal) for rows, causal in runs]))
-        *inner, last = self.blocks
-        for block in inner:
-            x = block(x, modulation, rope, attention)
-            self.runtime.settle(x, record[-1])
-        record.append(compact(*last.keys_values(modulated(x, modulation.scale), rope)))
-        self.runtime.settle(record[-1])
-        return Prefix(record, position)
+        for block in self.blocks:
+            if block is self.blocks[-1]:  # nothing reads its output
+                record.append(compact(*block.keys_values(modulated(x, modulation.scale), rope)))
+            else:
+                x = block(x, modulation, rope, recording(record, attention))
+            self.runtime.settle(x, record)
+            yield record.pop()
 
     def _block_causal(self, runs: Sequence[tuple[int, bool]]) -> Attention:
         """Each run attends to all before it and to itself. One call a run stands in for a T x T mask."""

@@ -149,7 +149,8 @@ class Encoder(Half):
         rows = max(1, self.strip_values // (picture.shape[1] * self.dimensions.encoder_width))
         source = (self.runtime.array(picture[top : top + rows]) for top in range(0, len(picture), rows))
         x: Iterable[mx.array] = _counted(source, on_rows)
-        for layers in ([self.entry], *self.stages, [self.before]):
+        runs: list[list[StripLayer]] = [[self.entry], *self.stages, [self.before]]
+        for layers in runs:
             x = strips.run(layers, x, rows, self.runtime)
         x = strips.run([self.after, *self.head], [self.attention(x)], rows, self.runtime)
         means = (self.to_moments(strip)[..., : self.dimensions.latent_channels] for strip in x)

@@ -12,10 +12,10 @@ from ..checkpoints import Checkpoint
 from ..checkpoints.formats import Stored
 from ..checkpoints.header import Entry
 from ..checkpoints.memory import Plan
-from .adapters import LoadedBranch, Patch
+from .adapters import LoadedBranch, Patch, Rows
 from .formats import Parts, by_rows
 from .matrix import Dense, Matrix, as_stored, for_products
-from .runtime import Runtime, to_numpy
+from .runtime import Floats, Runtime, to_numpy
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Weights:
         name = self.prefix + name
         tensor = self._keep(name, lambda: self._decoded(name).astype(self.runtime.dtype), lambda tensor: tensor)
         if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
-            tensor = self.runtime.array(rewrite(to_numpy(tensor)))
+            tensor = self.runtime.array(rewrite(to_numpy(tensor), None))
             self.runtime.settle(tensor)
         return tensor
 
@@ -84,13 +84,14 @@ class Weights:
         return Linear(matrices, bias, branches, self.runtime)
 
     def rows(self, module: str, indices: NDArray[np.int64]) -> mx.array:
-        """Some rows of an embedding table. Only these are read, unless a patch needs the whole."""
+        """Some rows of an embedding table. Only these are read and patched."""
         name = f"{self.prefix}{module}.weight"
-        if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
-            return self.runtime.array(rewrite(to_numpy(self._decoded(name)))[indices])
         (stored,) = self.checkpoint.tensors[name]
         chosen = replace(stored, shape=(len(indices), stored.shape[1]))
-        return as_stored(chosen, self._parts(stored, indices)).decode().astype(self.runtime.dtype)
+        rows = as_stored(chosen, self._parts(stored, indices)).decode()
+        if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
+            return self.runtime.array(rewrite(to_numpy(rows), indices))
+        return rows.astype(self.runtime.dtype)
 
     def blocks(self, name: str, count: int, build: Callable[["Weights"], T]) -> "Blocks[T]":
         return Blocks(self.at(name), count, build)
@@ -131,11 +132,11 @@ class Weights:
             return [_dense(self._decoded(name).flatten(1).astype(dtype))]
         return [for_products(stored, self._parts(stored), n, dtype) for stored, n in zip(pieces, bits, strict=True)]
 
-    def _rewritten(self, name: str, rewrite: Callable[[NDArray[np.float32]], NDArray[np.float32]]) -> Matrix:
+    def _rewritten(self, name: str, rewrite: Callable[[Floats, Rows], Floats]) -> Matrix:
         # Starting from the quantised numbers keeps the patch's effect apart from the quantisation's.
         matrices = (self.kept or {}).pop(name, None) or self._matrices(name)
         weight = to_numpy(mx.concatenate([matrix.decode() for matrix in matrices]))
-        changed = rewrite(weight.reshape(self.checkpoint.shape(name)))
+        changed = rewrite(weight.reshape(self.checkpoint.shape(name)), None)
         matrix = _dense(mx.array(changed).flatten(1).astype(self.runtime.weight_dtype))
         self.runtime.settle(matrix.arrays)
         self.on_tensor()

@@ -13,12 +13,15 @@ from comfy.model_patcher import ModelPatcher
 
 from ..encoders.conditioning import Conditioning
 from ..encoders.prepared import CONDITIONING_KEY
-from ..families import Family
+from ..families import FAMILIES, Family
 from ..notices import notify
 from .recipes import Recipe
 from .schedules import Fixed
 
 SIZE_METADATA = "qwenbridge.size"  # as "128x128", in a file that was not trained at its family's sizes
+
+# Not every node that makes an empty latent says how many pixels a cell stands for.
+_SCALE_BY_CHANNELS = {family.latent_channels: family.latent_scale for family in FAMILIES.values()}
 
 Latent = dict[str, Any]
 
@@ -44,7 +47,8 @@ def sample(
         notify(f"{recipe.name} was distilled for {recipe.steps} steps, so its curve is resampled to {steps}.")
 
     family = recipe.family
-    start = comfy.sample.fix_empty_latent_channels(model, latent["samples"], latent.get("downscale_ratio_spacial"))
+    scale = latent.get("downscale_ratio_spacial") or _SCALE_BY_CHANNELS.get(latent["samples"].shape[1])
+    start = comfy.sample.fix_empty_latent_channels(model, latent["samples"], scale)
     result = {key: value for key, value in latent.items() if not key.startswith("downscale_ratio")}
     if denoise <= 0:
         return {**result, "samples": start}

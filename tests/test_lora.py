@@ -1,6 +1,7 @@
 """The stock LoRA loaders on MLX models, against ComfyUI's torch models and its own arithmetic."""
 
 import comfy.lora
+import mlx.core as mx
 import nodes
 import pytest
 import torch
@@ -11,6 +12,8 @@ from support import calls, loras, quantised, tiny
 from support.compare import relative_error
 from support.files import encode, sample
 from support.graph import Graph
+
+IMG_IN = "diffusion_model.img_in"
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +101,31 @@ def test_split_q_k_v_land_on_the_fused_weight(models, load, kind):
     assert relative_error(calls.sample(on_torch, prompts, steps=1), expected) > 0.01
 
 
+@pytest.mark.parametrize("prefix", ["transformer.", "", "diffusion_model."])
+def test_qwen_image_21s_split_mlp_lands_on_the_fused_weight(models, load, prefix):
+    model, prompts = load("qwen_image_21", "mlx")
+    fused = loras.lora({"diffusion_model.transformer_blocks.0.img_mlp.gate_up": (768, 128)}, "peft")
+    (up, down), split = fused.values(), {}
+    for part, rows in zip(("gate_layer", "proj"), up.chunk(2), strict=True):
+        stem = f"{prefix}transformer_blocks.0.img_mlp.{part}"
+        split |= {f"{stem}.lora_B.weight": rows.clone(), f"{stem}.lora_A.weight": down.clone()}
+    expected, result = (calls.sample(with_lora(model, loras.write(models, each)), prompts) for each in (fused, split))
+    assert relative_error(result, expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["lora", "diff"])
+def test_only_the_prompts_rows_of_the_embedding_table_are_patched(models, load, kind):
+    table = {"diffusion_model.language_model.embed_tokens": (151936, tiny.TEXT_WIDTH)}
+    name = loras.write(models, loras.lora(table, kind))
+    (on_mlx, prompts), (on_torch, _) = load("hidream_o1", "mlx"), load("hidream_o1", "torch")
+    expected = calls.sample(with_lora(on_torch, name, 8), prompts)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    assert relative_error(calls.sample(with_lora(on_mlx, name, 8), prompts), expected) < 1e-4
+    assert mx.get_peak_memory() - before < 151936 * tiny.TEXT_WIDTH  # a quarter of the table
+    assert relative_error(calls.sample(on_torch, prompts), expected) > 0.01
+
+
 def test_load_lora_changes_model_and_encoder_through_the_server(server, models, files):
     tensors = loras.lora(loras.matrices(tiny.Z_IMAGE))
     tensors |= loras.lora(loras.matrices(tiny.QWEN3, "text_encoders.qwen3_4b.transformer."), "lora", 1)
@@ -157,3 +185,17 @@ def test_another_strength_reads_no_weights_again(monkeypatch, models, files, loa
 def test_a_lora_for_another_model_is_an_error(models, load, engine, shapes, message):
     with pytest.raises(QwenBridgeError, match=message):
         with_lora(load("z_image", engine)[0], loras.write(models, loras.lora(shapes)))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (loras.lora({"transformer.transformer_blocks.0.norm1.linear": (768, 128)}), "No layer of this LoRA matches"),
+        (loras.lora({IMG_IN: (128, 128)}) | {f"{IMG_IN}.dora_scale": torch.ones(128)}, r"is \[128\], where"),
+        ({f"{IMG_IN}.oft_blocks": torch.ones(4, 16, 16)}, r"is \[64, 128\], where"),
+    ],
+    ids=["a layer of FLUX.1", "magnitudes without an axis", "OFT"],
+)
+def test_what_core_would_take_and_then_not_apply_is_an_error(models, load, tensors, message):
+    with pytest.raises(QwenBridgeError, match=message):
+        with_lora(load("flux2_klein", "mlx")[0], loras.write(models, tensors))

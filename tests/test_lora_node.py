@@ -116,6 +116,29 @@ def test_a_text_encoders_layers_match_too(models, files, engine, stem):
     assert relative_error(result, expected) < 1e-6 < 1e-3 < relative_error(plain, expected)
 
 
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+@pytest.mark.parametrize("ending", ["lora_magnitude_vector", "lora_magnitude_vector.weight", "magnitude"])
+def test_a_peft_dora_scales_each_changed_row_to_its_magnitude(models, load, engine, ending):
+    (model, prompts), stem = load("z_image", engine), "transformer.layers.0.attention.to_v"
+    tensors, magnitudes = loras.lora({stem: (256, 256)}, "peft"), torch.linspace(0.5, 2, 256)
+    (up, down), weight = tensors.values(), tiny.weights(tiny.Z_IMAGE)["layers.0.attention.qkv.weight"][512:]
+    changed = weight + up @ down
+    diff = {f"{stem}.diff": changed * (magnitudes / changed.norm(dim=1))[:, None] - weight}
+    result, expected, plain = (
+        calls.sample(Lora.run(model, loras.write(models, each), 0.7)[0], prompts, steps=1)
+        for each in (tensors | {f"{stem}.{ending}": magnitudes}, diff, tensors)
+    )
+    assert relative_error(result, expected) < 1e-5 < 1e-3 < relative_error(plain, expected)
+
+
+def test_layers_and_biases_that_the_model_lacks_do_not_count_as_matched(models, load):
+    tensors = spelled("flux2_klein", "transformer.", True) | {"diffusion_model.img_in.diff_b": torch.ones(128)}
+    tensors |= loras.lora({"transformer.transformer_blocks.0.norm1.linear": (768, 128)}, "diff")
+    shown = calls.shown(Lora.run, load("flux2_klein", "mlx")[0], loras.write(models, tensors), 1)
+    assert "Matched 5 layers" in shown
+    assert "2 keys did not match: diffusion_model.img_in.diff_b, transformer.transformer_blocks.0.norm1" in shown
+
+
 def test_the_node_shows_what_matched_and_what_did_not(server, models, files):
     def run(tensors):
         graph = Graph(server)

@@ -4,15 +4,17 @@ import gc
 import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import comfy.model_management as management
 import comfy.utils
 import mlx.core as mx
+import node_helpers
 import nodes
 import pytest
 import torch
 
-from qwenbridge import FAMILIES, QwenBridgeError
+from qwenbridge import FAMILIES, QwenBridgeError, notices
 from qwenbridge.bridge import machine
 from qwenbridge.checkpoints.header import Header
 from qwenbridge.checkpoints.memory import Plan, weight_bytes
@@ -178,6 +180,30 @@ def test_a_new_seed_of_qwen_image_21_pays_only_for_the_target(monkeypatch, files
     assert [runs_prefix(uncached, cat, 1), runs_prefix(uncached, cat, 2)] == [True, True]
     budget(FAMILIES["qwen_image_21"].reserve_bytes)
     assert [runs_prefix(model, cat, 1), runs_prefix(model, cat, 2)] == [True, True]
+
+
+def test_qwen_image_21_gives_up_its_cache_to_fit_and_draws_the_same(models, files, budget):
+    deep = replace(tiny.QWEN_IMAGE_21, depth=48, mlp_width=64)
+    name = f"deep/{files['qwen_image_21'].model_name}"
+    tiny.save(tiny.weights(deep), models / "diffusion_models" / name)
+    model, clip, _ = calls.load(files["qwen_image_21"], model_name=name)
+    plain = calls.encode(clip)
+    edit = node_helpers.conditioning_set_values(plain[0], {"reference_latents": [torch.ones(1, 64, 8, 8)]})
+    weights, cache = model.model_size(), 4 * deep.cached_values(10, 64)
+
+    def run():
+        calls.sample(model, plain, steps=1)  # so that the weights are loaded and no edit is kept
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        with notices.collect() as shown:
+            return calls.sample(model, (edit, edit)), mx.get_peak_memory() - before, "\n".join(shown)
+
+    expected, peak, shown = run()
+    assert peak > cache and "no room" not in shown
+    budget(weights + cache)
+    result, peak, shown = run()
+    assert peak < cache / 2 and "so each step repeats it. Set quantize to 8bit" in shown
+    assert torch.equal(result, expected)
 
 
 def test_loading_shows_progress_and_a_cancel_leaves_nothing(monkeypatch, files, prompts):

@@ -90,6 +90,12 @@ def test_conditioning_that_the_model_would_not_read_is_refused(z_image, extras, 
         calls.sample(model, (node_helpers.conditioning_set_values(prompts[0], extras), prompts[1]))
 
 
+def test_a_guider_with_a_missing_prompt_is_refused(z_image):
+    model, prompts, _ = z_image
+    with pytest.raises(QwenBridgeError, match="cannot run without a prompt"):
+        calls.sample(model, (prompts[0], [[None, {}]]))
+
+
 def test_cancel_takes_effect_within_a_layer(monkeypatch, z_image):
     model, prompts, _ = z_image
     calls.sample(model, prompts, steps=1)

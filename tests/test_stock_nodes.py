@@ -52,6 +52,12 @@ def combined(graph, loader, prompts):
     return ksample(graph, loader[0], (both[0], prompts[1]))
 
 
+def perp_neg(graph, loader, prompts):
+    model = graph.add("PerpNeg", model=loader[0], empty_conditioning=encode(graph, loader[1], "")[0], neg_scale=1)
+    return ksample(graph, model[0], prompts, cfg=2)
+
+
+AREA = {"width": 64, "height": 64, "x": 0, "y": 0, "strength": 1}
 SEAMS = {"pattern": "single_shift", "passes": "2", "blend": "average", "strength": 1}
 WHOLE_RUN = {"start_percent": 0, "end_percent": 1}
 PATCHES = {
@@ -67,6 +73,7 @@ WORKFLOWS = {
     "image to image": lambda g, loader, prompts: ksample(g, loader[0], prompts, encoded(g, loader), denoise=0.5),
     "a noise mask": lambda g, loader, prompts: ksample(g, loader[0], prompts, masked(g, loader)),
     "ConditioningCombine": combined,
+    "Perp-Neg": perp_neg,
 }
 
 
@@ -119,6 +126,26 @@ def test_blending_ids_is_refused(server, files, engine):
     joined = graph.add("ConditioningConcat", conditioning_to=prompts[0], conditioning_from=prompts[1])
     with pytest.raises(JobError, match="Conditioning Concat, Average and Multiply cannot blend"):
         graph.result(ksample(graph, loader[0], (joined[0], prompts[1]))[0])
+
+
+@pytest.mark.parametrize(
+    ("node_type", "message"),
+    [("ConditioningSetArea", "cannot draw a prompt into an area"), ("ReferenceLatent", "not from ReferenceLatent")],
+)
+def test_what_hidream_o1_cannot_read_is_refused(server, files, node_type, message):
+    graph, loader, prompts = start(server, files)
+    inputs = AREA if node_type == "ConditioningSetArea" else {"latent": encoded(graph, loader)}
+    changed = graph.add(node_type, conditioning=prompts[0], **inputs)
+    with pytest.raises(JobError, match=message):
+        graph.result(ksample(graph, loader[0], (changed[0], prompts[1]))[0])
+
+
+@pytest.mark.parametrize(("family", "shape"), [("hidream_o1", (1, 3, 64, 96)), ("z_image", (1, 16, 8, 12))])
+def test_our_sampler_takes_its_size_from_any_empty_latent(server, files, family, shape):
+    for node_type in ("EmptySD3LatentImage", "EmptyFlux2LatentImage", "EmptyHiDreamO1LatentImage"):
+        graph, loader, prompts = start(server, files, family)
+        latent = graph.add(node_type, width=96, height=64, batch_size=1)
+        assert graph.result(sample(graph, loader[0], prompts, latent[0], steps=1)[0]).shape == shape
 
 
 def test_z_image_takes_blended_conditioning(server, files):
