@@ -19,8 +19,8 @@ from support.shapes import describe
 FOLDER = REPOSITORY / "workflows"
 FAMILY_BY_FILE = {"hidream": "hidream_o1", "z_image": "z_image", "flux-2": "flux2_klein", "qwen": "qwen_image_21"}
 LORA = "tiny/canvas_lora.safetensors"
-# Tiny files, and so little work that the CPU is done at once.
-QUICK = {"engine": "mlx", "width": 64, "height": 64, "steps": 1, "max_tokens": 8, "lora_name": LORA}
+# So little work that a CPU is done at once.
+QUICK = {"width": 64, "height": 64, "resolution": 64, "steps": 1, "max_tokens": 8, "lora_name": LORA}
 
 
 def read(path):
@@ -45,7 +45,8 @@ def run_with_tiny_files(canvas, files):
     model = next((node["inputs"]["model_name"] for node in nodes.values() if "model_name" in node["inputs"]), "")
     for start, family in FAMILY_BY_FILE.items():
         if model.startswith(start):
-            canvas.set(**files[family].loader_inputs() | QUICK, resolution=64)
+            engine = "mlx" if family == "qwen_image_21" else "torch"  # ComfyUI 0.30.0 has no Qwen-Image 2.1
+            canvas.set(**files[family].loader_inputs(engine), **QUICK)
     last = max(nodes, key=int)
     result = canvas.run()[last]
     if nodes[last]["class_type"] == "SaveImage":
@@ -71,8 +72,9 @@ def test_templates_lists_every_workflow_and_the_demo_runs_untouched(canvas):
     page.locator(".templates-tab-button").click()
     page.get_by_role("dialog").get_by_role("button", name="QwenBridge", exact=True).click()
     for workflow in WORKFLOWS:
-        thumbnail = page.get_by_test_id(f"template-workflow-{workflow.name}").locator("img").first
-        expect(thumbnail).to_have_js_property("naturalWidth", 400)
+        card = page.get_by_test_id(f"template-workflow-{workflow.name}")
+        card.evaluate("card => card.scrollIntoView()")  # thumbnails load on sight
+        expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
     with canvas.loading():
         page.get_by_test_id("template-workflow-QwenBridge - demo").click()
     expect(page.get_by_text("View details")).to_have_count(0)
@@ -107,7 +109,6 @@ def test_missing_models_can_be_downloaded_from_the_canvas(canvas):
     canvas.page.get_by_text("View details").click()
     panel = canvas.page.get_by_test_id("properties-panel")
     expect(panel.get_by_text("Download", exact=True)).to_have_count(3)
-    panel.get_by_role("button", name="Toggle properties panel").click()
 
 
 def test_the_workflows_of_every_release_still_load_and_run(canvas, server, files, tmp_path):

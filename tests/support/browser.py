@@ -57,7 +57,10 @@ class Canvas:
             self.script_errors.append(error)
 
     def look(self, renderer="classic", theme="dark"):
-        for setting in (("Comfy.VueNodes.Enabled", RENDERERS[renderer]), ("Comfy.ColorPalette", theme)):
+        """Choose how the page looks, and close whatever covers the canvas."""
+        self.page.keyboard.press("Escape")
+        settings = {"Comfy.VueNodes.Enabled": RENDERERS[renderer], "Comfy.ColorPalette": theme}
+        for setting in (*settings.items(), ("Comfy.RightSidePanel.IsOpen", False)):
             self.page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", setting)
 
     @contextmanager

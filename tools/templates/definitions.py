@@ -11,7 +11,7 @@ YOUR_LORA = "your_lora.safetensors"
 
 def _note(*paragraphs: str) -> str:
     """As headings, because a note's plain text is too small to read in a fitted window."""
-    return "\n\n".join(f"## {line}" for paragraph in paragraphs for line in paragraph.splitlines())
+    return "\n\n".join(f"## {paragraph}" for paragraph in paragraphs if paragraph)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ SCENE = (
     'cobblestones, and a painted sign above the door reads "OPEN LATE". Photograph, 35 mm lens.'
 )
 WRITE = (
-    "Describe the picture in plain sentences, put lettering in double quotes, and press Run.\n"
+    "Describe the picture in plain sentences, put lettering in double quotes, and press Run. "
     "With steps and cfg at 0, the sampler takes the model's own settings and shows them."
 )
 
@@ -83,9 +83,8 @@ def text_to_image(
 def demo() -> Workflow:
     advice = (
         'Press Run: nothing needs downloading. This tiny demo model draws "a COLOUR SHAPE on COLOUR", '
-        "and the seed moves the shape.\n"
-        "Colours: red, green, blue, yellow, white, black. Shapes: circle, square, triangle.\n"
-        "For real pictures, open one of the other QwenBridge workflows under Templates."
+        "and the seed moves the shape. "
+        "Colours: red, green, blue, yellow, white, black. Shapes: circle, square, triangle."
     )
     return text_to_image(DEMO, "demo", "shapes", "a red circle on blue", advice)
 
@@ -95,7 +94,7 @@ def inspect() -> Workflow:
     prompt = 'A (red fox:1.3) asleep under a neon sign that reads "晚安" 🦊, watercolour \\(loose\\)'
     text = Node("QwenBridgeEncode", clip=tokenizer[0], prompt=prompt)
     advice = (
-        "Choose a family, type a prompt and press Run to see the tokens that the model would get.\n"
+        "Choose a family, type a prompt and press Run to see the tokens that the model would get. "
         "Hover over a piece for its ids. No model file is needed."
     )
     report = Node("QwenBridgeInspect", conditioning=text[0])
@@ -110,7 +109,7 @@ def edit(model: Model) -> Workflow:
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
     sampler = _sampler(loader[0], text, images[1])
     advice = (
-        "Load a picture, say what should change and what should stay, and press Run.\nWith width and height "
+        "Load a picture, say what should change and what should stay, and press Run. With width and height "
         "at 0, the result keeps your picture's shape. For more references, connect another Load Image."
     )
     columns = [loader, picture], [images], [text], [sampler], _saving(sampler, loader)
@@ -126,7 +125,7 @@ def layout(model: Model) -> Workflow:
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
     sampler = _sampler(loader[0], text, images[1])
     advice = (
-        "Load a picture of each subject, describe the scene, and press Run.\nThe layout has a box for each picture, "
+        "Load a picture of each subject, describe the scene, and press Run. The layout has a box for each picture, "
         "in their order: [left, right, top, bottom], as fractions of the result."
     )
     columns = [first, second], [loader, boxes], [images], [text], [sampler], _saving(sampler, loader)
@@ -141,7 +140,7 @@ def inpaint(model: Model) -> Workflow:
     sampler = _sampler(loader[0], text, masked[0])
     advice = (
         "Load a picture of about 1024 x 1024, right-click it, choose Open in Mask Editor and paint what should "
-        "change: without a mask, nothing does.\nDescribe the whole picture as it should be. Less denoise keeps more."
+        "change: without a mask, nothing does. Describe the whole picture as it should be. Less denoise keeps more."
     )
     columns = [loader, picture], [text, latent, masked], [sampler], _saving(sampler, loader)
     return model.workflow("inpaint", "mask", advice, *columns)
@@ -154,7 +153,7 @@ def lora(model: Model) -> Workflow:
     sampler = _sampler(patched[0], text, canvas[0])
     advice = (
         "Put a LoRA for this model in models/loras, choose it as lora_name, and add its trigger words to the "
-        "prompt.\nAfter a run, the node shows how many layers it matched. Chain more LoRA nodes to stack them."
+        "prompt. After a run, the node shows how many layers it matched. Chain more LoRA nodes to stack them."
     )
     columns = [loader], [patched], [text, canvas], [sampler], _saving(sampler, loader)
     return model.workflow("LoRA", "stack", advice, *columns)
@@ -167,7 +166,7 @@ def enhance(model: Model) -> Workflow:
     sampler = _sampler(loader[0], text, canvas[0])
     advice = (
         "Type a short idea and press Run. The model's own text encoder writes it out as a full prompt, so there "
-        "is no other model to download.\nFor another wording, change the seed of QwenBridge Enhance."
+        "is no other model to download. For another wording, change the seed of QwenBridge Enhance."
     )
     columns = [loader], [writer], [text, canvas], [sampler], _saving(sampler, loader)
     return model.workflow("enhance and generate", "grow", advice, *columns)
