@@ -47,7 +47,8 @@ def gelu(x: mx.array) -> mx.array:
 
 @fused
 def gelu_tanh(x: mx.array) -> mx.array:
-    return x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    """(1 + tanh(u)) / 2 is sigmoid(2 u), which is short enough for MLX to make one kernel of."""
+    return x * mx.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
 def heads(x: mx.array, head_width: int = HEAD_WIDTH) -> mx.array:

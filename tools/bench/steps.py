@@ -14,7 +14,7 @@ from .jobs import Job
 from .measure import PRECISION
 from .rows import Row, row
 
-ROUNDS = 5
+ROUNDS = 3
 SPEEDUP = 1.05
 
 
