@@ -85,15 +85,17 @@ def test(options: argparse.Namespace) -> int:
 
 
 def check_types() -> str | None:
-    """mypy on the pack and tools/. It sees the checkout through a link, as a checkout's name need be no identifier."""
-    tools = [path.stem for path in sorted(TOOLS.iterdir()) if path.suffix == ".py" or any(path.glob("*.py"))]
+    """mypy on the pack and tools/. It sees them through links, as a checkout's name need be no identifier."""
+    tools = [path for path in sorted(TOOLS.iterdir()) if path.suffix == ".py" or any(path.glob("*.py"))]
     with tempfile.TemporaryDirectory() as outside:
-        Path(outside, "qwenbridge").symlink_to(REPOSITORY, target_is_directory=True)
+        links = {"qwenbridge": REPOSITORY} | {path.name: path for path in tools}
+        for name, target in links.items():
+            Path(outside, name).symlink_to(target, target_is_directory=target.is_dir())
         return _check(
             "mypy",
             f"--config-file={REPOSITORY / 'pyproject.toml'}",
             f"--cache-dir={REPOSITORY / '.mypy_cache'}",
-            *(f"--package={name}" for name in ("qwenbridge", *tools)),
+            *(f"--package={Path(name).stem}" for name in links),
             folder=Path(outside),
         )
 
