@@ -1,6 +1,7 @@
 """Whether the running ComfyUI has what the pack builds on. ComfyUI itself ignores `requires-comfyui`."""
 
 import pkgutil
+from importlib import metadata
 
 from .errors import QwenBridgeError
 
@@ -22,6 +23,11 @@ def require_comfyui() -> None:
         raise QwenBridgeError(
             f"This ComfyUI is too old for QwenBridge: it lacks {', '.join(missing)}. "
             f"Update ComfyUI to {REQUIRED_COMFYUI} or newer, then restart it."
+        )
+    if not (version := metadata.version("tokenizers")).startswith("0."):
+        raise QwenBridgeError(
+            f"QwenBridge works with tokenizers 0.x, and this ComfyUI has {version}. "
+            'Update QwenBridge, or run `python -m pip install "tokenizers<1"` with ComfyUI\'s Python.'
         )
 
 

@@ -99,8 +99,10 @@ def test_only_apple_silicon_gets_a_package_that_comfyui_lacks(platform, machine,
     for requirements in (REQUIREMENTS, list(map(Requirement, CONFIG.project.dependencies))):
         wanted = [each for each in requirements if not each.marker or each.marker.evaluate(environment)]
         assert {each.name for each in wanted} - of_comfyui == beyond_comfyui
-        # A version bound could move a package that ComfyUI already has.
-        assert not [each for each in wanted if each.name in of_comfyui and each.specifier]
+        # A lower bound could move a package that an older ComfyUI has.
+        for each in (each for each in wanted if each.name in of_comfyui):
+            assert {bound.operator for bound in each.specifier} <= {"<"}
+            assert metadata.version(each.name) in each.specifier
 
 
 def test_the_registrys_zip_and_the_wheel_both_hold_the_whole_pack_and_no_more(wheel):
@@ -148,7 +150,15 @@ def test_a_comfyui_that_lacks_a_feature_is_told_what_to_update_to(monkeypatch, c
     assert "it lacks growing inputs. Update ComfyUI to 0.30.0 or newer" in caplog.text
 
 
-def test_so_is_one_from_before_the_v3_api(monkeypatch):
+def test_tokenizers_1_is_kept_out_by_pip_and_named_by_comfyui(monkeypatch):
+    (tokenizers,) = (each for each in map(Requirement, CONFIG.project.dependencies) if each.name == "tokenizers")
+    assert "1.0.1" not in tokenizers.specifier
+    monkeypatch.setattr(metadata, "version", lambda name: "1.0.1")
+    with pytest.raises(qwenbridge.QwenBridgeError, match=r"has 1\.0\.1.*tokenizers<1"):
+        qwenbridge.comfy_entrypoint()
+
+
+def test_an_old_comfyui_is_told_even_from_before_the_v3_api(monkeypatch):
     assert not hasattr(qwenbridge, "NODE_CLASS_MAPPINGS")
     monkeypatch.setitem(sys.modules, "comfy_api.latest", None)
     for way_in in (qwenbridge.comfy_entrypoint, lambda: hasattr(qwenbridge, "NODE_CLASS_MAPPINGS")):

@@ -152,9 +152,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--freeze", action="store_true", help="also record them and the node schemas in tests/frozen/, for a release"
     )
 
-    options, options.rest = parser.parse_known_args(arguments)
-    if options.rest and options.command in (setup, demo, workflows):
-        parser.error(f"unrecognized arguments: {' '.join(options.rest)} (a prompt needs quotes around it)")
+    options, rest = parser.parse_known_args(arguments)
+    options.rest = rest
+    if rest and options.command in (setup, demo, workflows):
+        parser.error(f"unrecognized arguments: {' '.join(rest)} (a prompt needs quotes around it)")
     return options
 
 
