@@ -11,7 +11,7 @@ YOUR_LORA = "your_lora.safetensors"
 
 def _note(*paragraphs: str) -> str:
     """As headings, because a note's plain text is too small to read in a fitted window."""
-    return "\n\n".join(f"## {paragraph}" for paragraph in paragraphs if paragraph)
+    return "\n\n".join(f"## {line}" for paragraph in paragraphs for line in paragraph.splitlines())
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,9 @@ def text_to_image(
 def demo() -> Workflow:
     advice = (
         'Press Run: nothing needs downloading. This tiny demo model draws "a COLOUR SHAPE on COLOUR", '
-        "and the seed moves the shape. "
-        "Colours: red, green, blue, yellow, white, black. Shapes: circle, square, triangle."
+        "and the seed moves the shape.\n"
+        "Colours: red, green, blue, yellow, white, black. Shapes: circle, square, triangle. "
+        "For real pictures, open another QwenBridge workflow under Templates."
     )
     return text_to_image(DEMO, "demo", "shapes", "a red circle on blue", advice)
 
