@@ -13,7 +13,7 @@ from comfy.supported_models_base import ClipTarget
 from numpy.typing import NDArray
 
 from ..checkpoints import Checkpoint
-from ..checkpoints.memory import Plan, gigabytes, weight_bytes
+from ..checkpoints.memory import Plan, encoding_bytes, gigabytes, weight_bytes
 from ..checkpoints.qwen import TextEncoder
 from ..encoders.clip_tokenizer import Tokens, row_images, row_length, tokenizer_class
 from ..encoders.image_processor import ImageProcessor
@@ -113,9 +113,7 @@ class MlxEncoder(MlxModule):
         from ..engine.runtime import release_cache, to_numpy
 
         model = self.engine_model
-        budget.make_room(
-            self.bytes_with(self.patches, self.plan) + self._working_bytes(max(len(ids), length), vision), self
-        )
+        self._admit(max(len(ids), length), vision)
         positions = text_positions(ids.tolist(), vision.token_grids if vision else ())
         images = (vision.pixel_values, vision.image_grid_thw) if vision else None
         progress = comfy.utils.ProgressBar(max(layers))
@@ -131,13 +129,18 @@ class MlxEncoder(MlxModule):
             )
         return states
 
-    def _working_bytes(self, tokens: int, vision: VisionInput | None) -> int:
-        """One layer with its intermediate results, and with images the keys and values that two prompts share."""
-        decoder = self.checkpoint.architecture.decoder
-        layer = [name for name in self.checkpoint.tensors if name.startswith("model.layers.0.")]
-        shared = 2 * decoder.depth * decoder.key_heads * decoder.head_width if vision else 0
-        per_token = 16 * decoder.width + 5 * decoder.mlp_width + shared
-        return 2 * weight_bytes(self.checkpoint, self.plan, layer) + tokens * per_token * self.plan.activation_size
+    def _admit(self, tokens: int, vision: VisionInput | None) -> None:
+        """Make room for a prompt, or refuse it: Metal aborts all of ComfyUI when memory runs out."""
+        patches = len(vision.pixel_values) if vision else 0
+        work = encoding_bytes(self.checkpoint, self.plan, tokens, patches)
+        need, room = self.bytes_with(self.patches, self.plan) + work, machine.memory_budget()
+        if need > room:
+            remedy = "Use fewer references or a lower resolution for them" if vision else "Shorten the prompt"
+            raise QwenBridgeError(
+                f"Encoding {tokens:,} tokens needs about {gigabytes(need)}, and the machine has room for "
+                f"{gigabytes(room)}. {remedy}."
+            )
+        budget.make_room(need, self)
 
     @contextmanager
     def writing(self) -> Iterator["Model"]:

@@ -8,6 +8,7 @@ from typing import Any
 from .architecture import Denoiser, is_block_matrix
 from .formats import Stored
 from .identify import Checkpoint
+from .qwen import Decoder, TextEncoder, Tower
 
 QUANTIZE_BITS = {"none": None, "8bit": 8, "6bit": 6, "4bit": 4}  # widest first
 GROUP = 64  # weights that share a scale and a bias after `quantize`
@@ -66,8 +67,23 @@ def working_bytes(architecture: Denoiser, plan: Plan, tokens: int, cached_values
 
     Blocks are evaluated one at a time, so it is one block's intermediate results, as if none were freed early.
     """
-    per_token = 16 * architecture.width + 5 * architecture.mlp_width
-    return (tokens * per_token + cached_values) * plan.activation_size
+    return (tokens * _values_per_token(architecture) + cached_values) * plan.activation_size
+
+
+def encoding_bytes(checkpoint: Checkpoint[TextEncoder], plan: Plan, tokens: int, patches: int) -> int:
+    """The same for an encoder, with the layer that it is reading. The vision tower's `patches` come first."""
+    decoder, tower = checkpoint.architecture.decoder, checkpoint.architecture.tower
+    values = tokens * _values_per_token(decoder)
+    if tower is not None and patches:
+        values += tokens * 2 * decoder.depth * decoder.key_heads * decoder.head_width  # kept for the other prompt
+        features = tokens * (1 + len(tower.deepstack_blocks)) * decoder.width
+        values = max(values, patches * _values_per_token(tower)) + features
+    layer = [name for name in checkpoint.tensors if name.startswith("model.layers.0.")]
+    return 2 * weight_bytes(checkpoint, plan, layer) + values * plan.activation_size
+
+
+def _values_per_token(blocks: Denoiser | Decoder | Tower) -> int:
+    return 16 * blocks.width + 5 * blocks.mlp_width
 
 
 def gigabytes(count: float) -> str:

@@ -164,7 +164,7 @@ def family_of(clip: "CLIP | None") -> Family:
         found = "The loader gave no CLIP" if clip is None else f"This CLIP ({name}) is for another model"
         raise QwenBridgeError(
             f"{found}. Connect the CLIP of a QwenBridge loader or of QwenBridge Tokenizer, or one from Load CLIP "
-            "with type lumina2 (Z-Image), flux2 (FLUX.2 klein) or qwen_image (Qwen-Image 2.1)."
+            "with type lumina2 (Z-Image), flux2 (FLUX.2 klein) or qwen_image (Qwen-Image 2.1, from ComfyUI 0.37.0)."
         )
     return _STOCK_TOKENIZERS[name]
 

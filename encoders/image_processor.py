@@ -14,10 +14,8 @@ from PIL import Image
 
 from ..errors import QwenBridgeError
 from ..notices import notify
-from .pixels import Size, check_array, check_size, to_pillow
+from .pixels import ImageLike, Size, checked_array, to_pillow
 from .prepared import VisionInput
-
-ImageLike = Image.Image | np.ndarray
 
 # transformers 5 saves the settings in the first, under "image_processor", and prefers it when loading.
 _CONFIG_NAMES = ("processor_config.json", "preprocessor_config.json")
@@ -92,11 +90,7 @@ class ImageProcessor:
 
     def resize(self, image: ImageLike, number: int = 1) -> np.ndarray:
         """[H, W, 3]: the picture that is cut into patches. White shows through any transparency."""
-        if isinstance(image, Image.Image):
-            check_size(image.size, number)
-            image = image.convert("RGBA" if "A" in image.getbands() or "transparency" in image.info else "RGB")
-        array = np.asarray(image)
-        check_array(array, number)
+        array = checked_array(image, number)
         height, width, channels = array.shape
         if channels == 4:
             white = Image.new("RGBA", (width, height), "white")

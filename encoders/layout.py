@@ -21,11 +21,12 @@ _PASTED = re.compile(
     r"""
       (?P<string>"(?:[^"\\\n]|\\.)*"?)
     | (?P<quoted>[“”„][^“”„"\n]*[“”"]|['‘’][^'‘’"\n]*['‘’])
-    | (?P<blank>```(?:json)?|`|//.*|[\ufeff\u200b]|[^\S\n]|(?<=[^\s\[{,，])[,，](?=\s*[\]}]))
+    | (?P<blank>```(?:json)?|`|//.*|[\ufeff\u200b]|[^\S\n])
     | (?P<lookalike>[，：［］【】｛｝−()])
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_TRAILING_COMMA = re.compile(r'(?P<string>"(?:[^"\\\n]|\\.)*"?|[\[{,]\s*,)|(?P<blank>,(?=\s*[\]}]))')
 _LOOKALIKES = str.maketrans("，：［］【】｛｝−()", ",:[][]{}-[]")
 
 Box = tuple[float, float, float, float]  # x1, x2, y1, y2: fractions, percent or pixels
@@ -60,7 +61,7 @@ def _read_json(text: str) -> Any:
         raise QwenBridgeError(
             f"The layout has {len(text):,} characters. The limit is {MAX_LAYOUT_CHARACTERS:,}: paste only the boxes."
         )
-    repaired = _PASTED.sub(_repair, text)
+    repaired = _TRAILING_COMMA.sub(_repair, _PASTED.sub(_repair, text))
     if not repaired.strip():
         raise QwenBridgeError(f"The layout is empty. Give boxes as x1, x2, y1, y2, such as {EXAMPLE}.")
     try:

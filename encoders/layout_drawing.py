@@ -39,6 +39,8 @@ def box_corners(box: Box, size: Size, number: int = 1) -> Corners:
     x1, x2, y1, y2 = (min(max(value, 0), side - 1) for value, side in zip(pixels, sides, strict=True))
     if x1 == x2 or y1 == y2:
         raise QwenBridgeError(f"{described} covers no area of a {width} x {height} picture. {_ORDER}")
+    if 1 < largest < 2:
+        notify(f"{described} has a number over 1, so it is read as percent and is tiny. Keep fractions within 0 to 1.")
     if x1 > x2 or y1 > y2:
         notify(f"{described} ends before it starts, so its ends were swapped. {_ORDER}")
     if any(not 0 <= value <= side for value, side in zip(pixels, sides, strict=True)):

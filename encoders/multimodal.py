@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import QwenBridgeError
-from .image_processor import ImageLike, ImageProcessor
+from .image_processor import ImageProcessor
+from .pixels import ImageLike
 from .prompt import PromptTokenizer
 
 

@@ -9,6 +9,7 @@ from ..families import MAX_REFERENCE_ASPECT, MAX_REFERENCE_PIXELS
 from ..notices import notify
 
 Size = tuple[int, int]  # width, height
+ImageLike = Image.Image | np.ndarray
 
 # Resizing and sharpening overshoot 0..1 by less than this. Further out, the image is on another scale.
 _OVERSHOOT = 0.5
@@ -30,8 +31,20 @@ def check_size(size: Size, number: int) -> None:
         )
 
 
-def check_array(image: np.ndarray, number: int) -> None:
-    """Refuse all but [H, W, 1, 3 or 4] in uint8, or in floats near 0..1."""
+def checked_array(image: ImageLike, number: int) -> np.ndarray:
+    """[H, W, 1, 3 or 4] in uint8, or in floats near 0..1. Anything else is refused."""
+    if isinstance(image, Image.Image):
+        check_size(image.size, number)
+        if image.getbands() in (("I",), ("F",)):  # converting would clip 16-bit and float values, not scale them
+            image = np.asarray(image)[..., None]
+        else:
+            image = image.convert("RGBA" if "A" in image.getbands() or "transparency" in image.info else "RGB")
+    array = np.asarray(image)
+    _check_array(array, number)
+    return array
+
+
+def _check_array(image: np.ndarray, number: int) -> None:
     if image.ndim != 3 or image.shape[2] not in (1, 3, 4):
         raise QwenBridgeError(
             f"Image {number} has the shape {list(image.shape)}. Give [height, width, channels] with 1, 3 or 4 channels."

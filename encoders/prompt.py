@@ -115,7 +115,11 @@ class PromptTokenizer:
         if self.family.template.image_marker is not None and ids.count(IMAGE_PAD_ID) != len(image_tokens):
             raise QwenBridgeError(
                 f"The {name} has {ids.count(IMAGE_PAD_ID)} <|image_pad|> markers for {len(image_tokens)} images. "
-                "Write <|vision_start|><|image_pad|><|vision_end|> once for each, or use QwenBridge Encode."
+                + (
+                    "Write <|vision_start|><|image_pad|><|vision_end|> once for each, or turn raw off."
+                    if raw
+                    else "This node brings another model's template: use QwenBridge Encode."
+                )
             )
         if notice:
             notify(notice)
@@ -216,7 +220,8 @@ class _Frame:
         offset = sum(len(part) for part, _ in self.before)
         closing_length = sum(token.start >= offset + len(text) for token in tokens)
         room = max(limit - self.extra_pads - closing_length, 0)
-        cuts = {token.start - offset for token in tokens[: room + 1]} & character_boundaries(text)
+        starts = {token.start - offset for token in tokens[: room + 1]}
+        cuts = starts & character_boundaries(text[: max({0, *starts}) + 1])  # a boundary depends on one character more
         # The first try nearly always fits, but a word that is cut short can split into more tokens than before.
         for cut in sorted(cuts | {0}, reverse=True):
             kept = self.tokenize(text[:cut])

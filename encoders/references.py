@@ -10,7 +10,7 @@ from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES, Family, get_f
 from ..notices import notify
 from . import references_latent, references_patch_budget
 from .layout import Layout
-from .pixels import Size, check_array
+from .pixels import ImageLike, Size, checked_array
 from .prepared import References
 
 DEFAULT_RESOLUTION = 1024
@@ -72,14 +72,14 @@ def nearest_trained_size(family: str | Family, width: int, height: int) -> Size:
 
 def prepare_references(
     family: str | Family,
-    images: Sequence[np.ndarray],
+    images: Sequence[ImageLike],
     *,
     width: int = 0,
     height: int = 0,
     resolution: int = DEFAULT_RESOLUTION,
     layout: Layout | None = None,
 ) -> References:
-    """Size `images`, each [H, W, 1, 3 or 4] in 0..1 or uint8, as the family's authors do.
+    """Size `images`, each from Pillow or [H, W, 1, 3 or 4] in 0..1 or uint8, as the family's authors do.
 
     With `width` and `height` 0 the target follows the first image. `resolution` is the side of the square whose
     area each reference gets, or 0 for its own size; HiDream-O1 has no use for it.
@@ -94,11 +94,11 @@ def prepare_references(
     if layout is not None and not rule.takes_layout:
         raise QwenBridgeError(f"{family.title} takes no layout. Disconnect it, and say in the prompt where things go.")
     _check_count(len(images), layout)
-    for number, image in enumerate(images, 1):
-        check_array(image, number)
+    arrays = [checked_array(image, number) for number, image in enumerate(images, 1)]
+    for number, image in enumerate(arrays, 1):
         if not rule.keeps_alpha and _has_transparency(image):
             notify(f"{family.title} reads no transparency, so it sees image {number} as if it were opaque.")
-    return rule.prepare(_Request(family, images, target, resolution, layout))
+    return rule.prepare(_Request(family, arrays, target, resolution, layout))
 
 
 def _has_transparency(image: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import QwenBridgeError
-from ..families import MAX_PICTURE_SIDE, Family
+from ..families import MAX_PICTURE_SIDE, MAX_REFERENCE_ASPECT, Family
 from ..notices import notify
 from .image_processor import ImageProcessor
 from .pixels import Size, crop_centre, to_pillow
@@ -69,6 +69,11 @@ def _common_area_size(image: np.ndarray, resolution: int, number: int) -> Size:
         height = width / aspect
     size = max(1, round(width / QWEN_STEP)) * QWEN_STEP, max(1, round(height / QWEN_STEP)) * QWEN_STEP
     _check_area(size, number)
+    if max(size) > MAX_REFERENCE_ASPECT * min(size):
+        raise QwenBridgeError(
+            f"Image {number} is {image.shape[1]} x {image.shape[0]} and comes to {size[0]} x {size[1]}, which is "
+            f"longer than the limit of {MAX_REFERENCE_ASPECT}:1. Crop it."
+        )
     return size
 
 

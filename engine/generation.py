@@ -6,6 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 
+from ..errors import QwenBridgeError
 from .formats import Packed
 from .layers import rms_norm
 from .matrix import Dense, Encoded, Matrix
@@ -18,6 +19,7 @@ from .vision import see
 
 _LAST_ROW = slice(-1, None)
 _SPARE_ROWS = 256
+_NOT_FINITE = -1  # in place of a token, so that the check needs no wait of its own
 
 
 class KeyValueCache:
@@ -122,17 +124,29 @@ def generate(
     """
     vision = see(model.weights.at("model.visual"), model.architecture.tower, *images) if images else ()
     writer, sampler = _Writer(model), Sampler(sampling)
-    token = sampler(writer.read_prompt(model.decoder.embed(ids, vision), positions))
+
+    def pick(logits: mx.array) -> mx.array:
+        return mx.where(mx.isfinite(logits).all(), sampler(logits).astype(mx.int32), _NOT_FINITE)
+
+    def checked(token: mx.array) -> int:
+        if (value := cast(int, token.item())) == _NOT_FINITE:
+            raise QwenBridgeError(
+                f"{model.weights.checkpoint.name} gave NaN or infinite values while writing. Lower a LoRA's strength, "
+                "or set precision to float32. If that does not help, download the file again."
+            )
+        return value
+
+    token = pick(writer.read_prompt(model.decoder.embed(ids, vision), positions))
     mx.async_eval(token)
     first_position = int(positions.max()) + 1
     try:
         # The next step is queued before a token is waited for, so the device works while Python builds and shows.
         for position in range(first_position, first_position + max_tokens - 1):
-            following = sampler(writer.read_token(token, position))
+            following = pick(writer.read_token(token, position))
             mx.async_eval(following)
-            yield cast(int, token.item())
+            yield checked(token)
             token = following
-        yield cast(int, token.item())
+        yield checked(token)
     finally:
         mx.synchronize()
         del writer, vision

@@ -77,7 +77,9 @@ def _template(folder: Path, settings: Mapping[str, Any]) -> str:
         return file.read_text(encoding="utf-8-sig", errors="replace")
     template = settings.get("chat_template") or read_settings(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
     if not template:
         raise QwenBridgeError(
             f"{folder.name} has no chat template, in tokenizer_config.json or as chat_template.jinja. Download that "

@@ -9,12 +9,15 @@ from .reply import Reply
 
 _LABEL = re.compile(
     r"[#*\s]*(?:(?:sure|certainly|of course|okay)[,.!]\s*)?"
-    r"(?:here(?:['’]s| is)\b[^\n:\"]{0,60}\b(?:prompt|json)\b[^\n:\"]{0,60}"
-    r"|(?:(?:enhanced|expanded|final|image|improved|refined|rewritten) )*prompt)\**:\**",
+    r"(?:here(?:['’]s| is)\b[^\n:\"]{0,60}\b(?:prompt|json|description)\b[^\n:\"]{0,60}\**:\**"
+    r"|(?:(?:enhanced|expanded|final|image|improved|refined|rewritten) )*prompt\**(?::\**|[ \t\r]*\n))",
     re.IGNORECASE,
 )
-# What follows the closing fence is the model's comment. A reply that was cut short has no closing fence.
-_FENCE = re.compile(r"(?:[^\n]*:\s*\n)?```(?:[\w-]*[ \t\r]*\n)?(.*?)(?:```|\Z)", re.DOTALL)
+_SIGN_OFF = re.compile(r"\n[ \t]*(?:let me know|i hope this|feel free to|would you like)\b.*\Z", re.IGNORECASE)
+_REFUSAL = re.compile(r"(?:i['’]m |i am )?sorry,|i (?:can['’]t|cannot|won['’]t) |i(?:['’]m| am) unable ", re.IGNORECASE)
+# A line may lead in. What follows the closing fence is a comment, and a reply that was cut short has no closing fence.
+_FENCE = re.compile(r"([^\n`]*\n+)?```(?:[\w-]*[ \t\r]*\n|json\b)?(.*?)(?:```|\Z)", re.DOTALL)
+_PROMPT_KEY = re.compile(r"(?!negative)(?:\w+_)?prompt", re.IGNORECASE)
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "「": "」", "«": "»", "`": "`"}
 _LETTERING = re.compile(r'(?<![0-9])"([^"\n]+)"|“([^“”\n]+)”|「([^「」\n]+)」|«([^«»\n]+)»')
@@ -31,18 +34,40 @@ def unwrap(reply: Reply) -> Reply:
         inner = text = text.strip()
         if label := _LABEL.match(text):
             inner = text[label.end() :]
-        elif fence := _FENCE.match(text):
-            inner = fence[1]
-        elif text.startswith("{"):
-            prompt, reasoning = _field(text, "prompt"), _field(text, "reasoning")
-            if (prompt, reasoning) != (None, None):  # any other object is a prompt in JSON, as FLUX.2 takes them
-                inner = prompt or ""
-                thoughts.append(reasoning or "")
+        elif sign_off := _SIGN_OFF.search(text):
+            inner = text[: sign_off.start()]
+        elif (fence := _FENCE.match(text)) and len(fence[2]) >= len(fence[1] or ""):  # else it is code to be drawn
+            inner = fence[2]
+        elif fields := _json_fields(text):
+            inner = fields.prompt
+            thoughts.append(fields.reasoning)
         elif _is_quoted(text):
             inner = text[1:-1]
         if inner == text:
             return Reply(text, "\n\n".join(filter(None, thoughts)))
         text = inner
+
+
+def _json_fields(text: str) -> Reply | None:
+    """Of an object that wraps a prompt. Any other is itself a prompt in JSON, as FLUX.2 takes them."""
+    lead_in, brace, rest = text.partition("{")
+    try:
+        fields, _ = json.JSONDecoder(strict=False).raw_decode(brace + rest)
+    except (ValueError, RecursionError):
+        fields = {name: value for name in ("prompt", "reasoning") if (value := _field(rest, name)) is not None}
+    texts = {key.lower(): _whole(value) for key, value in fields.items() if isinstance(value, str)}
+    prompt = texts.get("prompt", next((texts[key] for key in texts if _PROMPT_KEY.fullmatch(key)), None))
+    if prompt is None and "reasoning" in texts:
+        others = {key: value for key, value in fields.items() if key.lower() != "reasoning"}
+        prompt = _whole(json.dumps(others, ensure_ascii=False)) if others else ""
+    if prompt is None or len(lead_in) > len(prompt):
+        return None
+    return Reply(prompt, texts.get("reasoning", ""))
+
+
+def _whole(text: str) -> str:
+    """Without half of an escaped emoji."""
+    return text.encode(errors="ignore").decode()
 
 
 def _field(text: str, name: str) -> str | None:
@@ -51,8 +76,7 @@ def _field(text: str, name: str) -> str | None:
     found = re.search(rf'"{name}"\s*:\s*"((?:[^\\]|\\.)*?)(?:{ending})', text, re.DOTALL | re.IGNORECASE)
     if found is None:
         return None
-    value = _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), found[1])
-    return value.encode(errors="ignore").decode()  # without half of an escaped emoji
+    return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), found[1])
 
 
 def _is_quoted(text: str) -> bool:
@@ -70,6 +94,10 @@ def lost_lettering(original: str, rewritten: str) -> list[str]:
     original, rewritten = (unicodedata.normalize("NFC", text) for text in (original, rewritten))
     quoted = dict.fromkeys("".join(groups).strip() for groups in _LETTERING.findall(original))
     return [lettering for lettering in quoted if lettering not in rewritten]
+
+
+def is_refusal(text: str) -> bool:
+    return _REFUSAL.match(text) is not None
 
 
 def repeats_itself(text: str) -> bool:

@@ -14,3 +14,6 @@ style or camera.
 - If the idea is a change to an existing picture, keep it an instruction: say exactly what changes and what stays.
 
 Reply with the prompt alone: one paragraph of plain English, 80 to 200 words, with no title, list or comment."""
+
+# In bytes of UTF-8, which treat all scripts about alike. Less is under a quarter of what is asked for.
+SHORTEST_ANSWER = 100

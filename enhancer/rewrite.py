@@ -9,8 +9,8 @@ from ..encoders.prompt import MAX_PROMPT_CHARACTERS
 from ..errors import QwenBridgeError
 from ..notices import notify
 from .chat import Chat, Request
-from .cleaning import LoopWatch, lost_lettering, repeats_itself, unwrap
-from .instructions import DEFAULT_INSTRUCTIONS
+from .cleaning import LoopWatch, is_refusal, lost_lettering, repeats_itself, unwrap
+from .instructions import DEFAULT_INSTRUCTIONS, SHORTEST_ANSWER
 from .reply import Reply, split_reply
 
 # The whole reply is shown again each time that it has grown by this share, which keeps the total cost linear.
@@ -56,6 +56,8 @@ def rewrite(
         notify(
             f"The model kept repeating itself. {_UNCHANGED} Try another seed, a higher temperature or a larger model."
         )
+    elif is_refusal(reply.prompt) or (listener.ending == "stop" and _is_too_short(request, reply.prompt)):
+        notify(f'The model answered "{reply.prompt[:200]}". {_UNCHANGED} Try another seed or a larger model.')
     elif any(character.isalnum() for character in reply.prompt):
         if listener.ending == "limit":
             notify(f"The new prompt was cut off after {limit:,} tokens. {remedy}.")
@@ -70,6 +72,11 @@ def rewrite(
     else:
         notify(f"The model wrote no prompt. {_UNCHANGED} Try another seed or other instructions.")
     return Reply(original, reply.reasoning)
+
+
+def _is_too_short(request: Request, prompt: str) -> bool:
+    """The user's own instructions may ask for few words."""
+    return request.instructions == DEFAULT_INSTRUCTIONS and 0 < len(prompt.encode()) < SHORTEST_ANSWER
 
 
 class _Listener:

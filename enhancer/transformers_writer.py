@@ -45,10 +45,17 @@ class TransformersWriter:
                 f"{folder.name} lacks {faulty[0]}, or has it in another shape than its config.json says. An encoder "
                 "without its output head cannot write text. Download the whole chat model."
             )
-        self._model = model.to(device)
+        # A folder's other settings are for its authors' own scripts: time limits, stop strings, other searches.
+        saved = model.generation_config
+        model.generation_config = transformers.GenerationConfig(
+            eos_token_id=saved.eos_token_id,
+            pad_token_id=saved.pad_token_id,
+            repetition_penalty=float(saved.repetition_penalty or 1),
+        )
+        self._name, self._model = folder.name, model.to(device)
 
     def write(self, ids: list[int], request: Request, on_token: OnToken) -> None:
-        steps = transformers.LogitsProcessorList()
+        steps = transformers.LogitsProcessorList([self._refuse_nan])
         if request.temperature > 0:
             steps += [
                 transformers.TemperatureLogitsWarper(float(request.temperature)),
@@ -62,12 +69,15 @@ class TransformersWriter:
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=request.max_tokens,
             do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
             use_cache=True,  # training often leaves it off in a config
             logits_processor=steps,
             streamer=_Relay(on_token),
         )
+
+    def _refuse_nan(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if scores.isnan().any():
+            raise QwenBridgeError(f"{self._name} gave NaN values while writing. Download the folder again.")
+        return scores
 
 
 class _Draw(transformers.LogitsProcessor):

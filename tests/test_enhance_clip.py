@@ -203,6 +203,15 @@ def test_an_encoder_without_its_head_is_refused(load, engine, name, architecture
         clip.generate(clip.tokenize("a cat"), max_length=1)
 
 
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_nan_while_writing_is_an_error(models, load, temperature):
+    tensors = weights(ENCODERS["tied"])
+    tensors["model.norm.weight"][3] = torch.nan
+    tiny.save(tensors, models / "text_encoders" / "writers" / "damaged.safetensors")
+    with pytest.raises(QwenBridgeError, match=r"damaged.safetensors gave NaN or infinite values while writing"):
+        written(partial(clip_chat, load("damaged", "mlx", ENCODERS["tied"])), temperature=temperature)
+
+
 def test_a_stock_clip_whose_file_lacks_the_head_that_core_built_is_refused(tmp_path):
     """Load CLIP leaves this record of its files."""
     config = NARROW | {"num_hidden_layers": 3, "vocab_size": 8}

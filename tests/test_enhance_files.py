@@ -78,6 +78,10 @@ def pickled(folder):
 
 SETTINGS, NO_FILE = "tokenizer_config.json", remove("chat_template.jinja")
 SAME_MODEL = {
+    "templates in a mapping": [NO_FILE, edit(SETTINGS, chat_template={"rag": "", "default": TEMPLATE})],
+    "settings for other scripts": [
+        edit("generation_config.json", stop_strings=["a"], max_time=1e-9, penalty_alpha=0.6, repetition_penalty=1)
+    ],
     "extra tokens as a list": [edit(SETTINGS, extra_special_tokens=["<|im_start|>"])],
     "extra tokens as a mapping": [edit(SETTINGS, extra_special_tokens={"turn_token": "<|im_start|>"})],
     "tokens as objects or null": [edit(SETTINGS, eos_token={"content": "<|im_end|>"}, bos_token=None)],

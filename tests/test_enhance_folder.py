@@ -113,6 +113,7 @@ def test_a_limit_at_any_token_lets_no_reasoning_into_the_prompt(llms, dialect):
     [
         ("<|im_end|>", "wrote no prompt"),
         ('```\n""\n```<|im_end|>', "wrote no prompt"),
+        ("I'm sorry, but I can't help with that request.<|im_end|>", "The model answered"),
         ("A cat, " + "very " * 100, "kept repeating"),
         ("猫猫" * 100, "kept repeating"),
         ("".join(f"a cat on a mat {number}, " for number in range(12)) + "<|im_end|>", "kept repeating"),
@@ -122,6 +123,11 @@ def test_an_empty_or_looping_reply_gives_the_prompt_back(llms, text, notice):
     reply, _, told = says(llms, "qwen3", text, prompt=" a cat\n")
     assert reply.prompt == " a cat\n"
     assert notice in told
+
+
+def test_a_few_words_are_no_answer_to_the_default_instructions(llms):
+    reply, _, told = says(llms, "qwen3", "Sure!<|im_end|>", instructions="")
+    assert reply.prompt == REQUEST.prompt and 'The model answered "Sure!"' in told
 
 
 def test_lost_lettering_and_absent_reasoning_are_mentioned(llms):

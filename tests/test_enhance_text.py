@@ -130,6 +130,13 @@ def test_any_tokens_stream_to_their_whole_decode(tokenizer, ids):
         '```json\n{"prompt": "A sign reading \\"OPEN\\" at night.", "size": 1}\n```',
         '{"negative_prompt": "blur", "prompt": "A sign reading "OPEN" at night."}',
         '```json\n{\n  "prompt": "A sign reading \\"OPEN\\" at night.',
+        '```json {"enhanced_prompt": "A sign reading \\"OPEN\\" at night.", "negative_prompt": "blur"}```',
+        'Sure! Here you go.\n\n```\nA sign reading "OPEN" at night.\n```',
+        'As you asked. {"prompt": "A sign reading \\"OPEN\\" at night."} Enjoy!',
+        '### Enhanced Prompt\nA sign reading "OPEN" at night.',
+        '**Prompt**\nA sign reading "OPEN" at night.',
+        'Here is a detailed description of the image:\nA sign reading "OPEN" at night.',
+        '"A sign reading "OPEN" at night."\n\nLet me know if you want changes.',
     ],
 )
 def test_wrapping_comes_off(text):
@@ -143,6 +150,9 @@ def test_wrapping_comes_off(text):
         "“开” above “关”",
         "'Tis a cat in the dogs'  bed.",
         '{"scene": "a harbour", "subjects": ["a boat"]}',
+        '{"scene": "a cafe", "subjects": [{"prompt": "grey fur"}]}',
+        'A terminal in a dark room that shows {"prompt": "hi"}.',
+        "A laptop screen shows this code:\n```\nprint(1)\n```\nbeside a mug.",
         "Portrait: a man at a command prompt: green on black.",
     ],
 )
@@ -157,6 +167,10 @@ def test_what_only_looks_like_wrapping_stays(text):
 def test_a_json_reply_gives_its_fields_exactly(words, options):
     prompt, reasoning = f"A{words}.", f"T{words}."
     assert unwrap(Reply(json.dumps({"reasoning": reasoning, "prompt": prompt}, **options), "")) == (prompt, reasoning)
+
+
+def test_reasoning_leaves_a_prompt_that_is_itself_json():
+    assert unwrap(Reply('{"reasoning": "Hm.", "scene": "a cafe"}', "")) == ('{"scene": "a cafe"}', "Hm.")
 
 
 def test_lettering_must_come_back_exactly():

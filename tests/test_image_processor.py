@@ -9,6 +9,7 @@ import pytest
 from comfy_server import REPOSITORY
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from PIL import Image
 from transformers import Qwen2VLImageProcessor, Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -150,3 +151,11 @@ def test_the_documented_examples_run_without_comfyui_torch_or_transformers(tmp_p
     assert any("encode_with_images" in example for example in examples)
     check = "import sys\nassert not {'comfy', 'torch', 'transformers', 'mlx'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", "\n".join([*examples, check])], cwd=tmp_path, check=True)
+
+
+def test_deep_pillow_images_are_not_clipped_to_8_bits():
+    ramp = np.linspace(0, 1, 256 * 256, dtype=np.float32).reshape(256, 256)
+    from_pillow, from_array = (ImageProcessor()([each]) for each in (Image.fromarray(ramp), ramp[..., None]))
+    assert np.array_equal(from_pillow.pixel_values, from_array.pixel_values)
+    with pytest.raises(QwenBridgeError, match="holds uint16 values"):
+        ImageProcessor()([Image.fromarray((ramp * 65535).astype(np.uint16))])

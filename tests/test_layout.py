@@ -25,6 +25,7 @@ BOX = st.tuples(NUMBER, NUMBER, NUMBER, NUMBER)
         f"// from the storyboard\n{PLAIN} // girl, dog",
         PLAIN.replace(" ", "\u00a0"),
         "[[0.1, 0.45, 0.2, 0.9,],\n [50, 95, 5, 95],\n]",
+        "[[0.1, 0.45, 0.2, 0.9], // girl\n [50, 95, 5, 95] , // dog\n]",
         "[(0.1, 0.45, 0.2, 0.9), (50, 95, 5, 95)]",
         "【［0.1，0.45，0.2，0.9］，［50，95，5，95］】",
         '[["0.1", "0.45", "0.2", "0.9"], [5e1, 95.0, 5, 95]]',
@@ -116,3 +117,9 @@ def test_what_the_drawing_changes_or_leaves_out_is_mentioned():
     assert cut.startswith("Box 3") and "cut to the 640 x 480" in cut
     assert left_out.endswith("Left out: 2.")
     assert list(colours) == [0, 2, 3, 4, 5]
+
+
+def test_a_fraction_just_over_the_edge_is_read_as_the_authors_do_with_a_notice():
+    with notices.collect() as given:
+        assert box_corners((0.55, 1.05, 0.2, 0.9), (2048, 2048)) == (11, 4, 22, 18)
+    assert "read as percent" in given[0]

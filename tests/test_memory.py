@@ -150,6 +150,18 @@ def test_an_encoder_stays_in_memory_only_where_there_is_room(files, budget):
     assert mx.get_active_memory() == before
 
 
+def test_references_too_large_to_encode_are_refused(files, budget):
+    clip = calls.load(files["qwen_image_21"]).clip
+    budget(20_000_000)
+
+    def encode(side):
+        return clip.encode_from_tokens_scheduled(clip.tokenize("a cat", images=[torch.rand(1, side, side, 3)]))
+
+    with pytest.raises(QwenBridgeError, match=r"Encoding 4,1\d\d tokens needs .* room for 20.0 MB. .*lower resolution"):
+        encode(2048)
+    assert encode(256)[0][0].any()
+
+
 def test_memory_is_flat_over_runs_of_other_seeds_and_sizes(files):
     model, clip, _ = calls.load(files["qwen_image_21"])
     prompts, held = calls.encode(clip), set()
