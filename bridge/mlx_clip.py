@@ -57,7 +57,9 @@ class MlxEncoder(MlxModule):
         self._layers = self.use.layers
         self._recent: dict[tuple[Any, ...], Floats] = {}
         size = weight_bytes(checkpoint, plan, self.held_names())
-        self.streamed = size > RESIDENT_SHARE * machine.memory_budget()
+        # Judged before quantising: whoever asks for fewer bits is short of memory, and gains nothing if more stays.
+        stored = weight_bytes(checkpoint, Plan(plan.precision), self.held_names())
+        self.streamed = stored > RESIDENT_SHARE * machine.memory_budget()
         form = "as stored" if plan.quantize == "none" else f"at most {plan.quantize}"
         stay = "read layer by layer for each prompt" if self.streamed else "kept in memory while there is room"
         notify(f"{checkpoint.name}: {form}, computed in {plan.precision}, {gigabytes(size)}, {stay}.")
