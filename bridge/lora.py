@@ -53,7 +53,7 @@ def apply_lora(
     notify(f"Matched {len(for_model)} layers of the model and {len(for_encoder)} of the text encoder.")
     if unmatched:
         more = f" and {len(unmatched) - _SHOWN_KEYS} more" if len(unmatched) > _SHOWN_KEYS else ""
-        notify(f"{len(unmatched)} keys did not match: {', '.join(unmatched[:_SHOWN_KEYS])}{more}.")
+        notify(f"Keys that did not match ({len(unmatched)}): {', '.join(unmatched[:_SHOWN_KEYS])}{more}.")
     if for_model:
         check_patches(for_model, model.model)
         model = model.clone()

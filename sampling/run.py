@@ -42,7 +42,7 @@ def sample(
     """`steps` and `cfg` of 0 are the recipe's. `metadata` is the model file's."""
     recipe = recipe.for_references(_input_images(positive))
     steps, cfg = steps or recipe.steps, cfg or recipe.cfg
-    notify(f"Recipe: {recipe.name}, {steps} steps of {recipe.sampler_name}, cfg {cfg:g}.")
+    notify(f"Recipe: {recipe.name}, {steps} step{'s' * (steps > 1)} of {recipe.sampler_name}, cfg {cfg:g}.")
     if isinstance(recipe.schedule, Fixed) and steps != recipe.steps:
         notify(f"{recipe.name} was distilled for {recipe.steps} steps, so its curve is resampled to {steps}.")
 

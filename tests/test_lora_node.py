@@ -136,7 +136,7 @@ def test_layers_and_biases_that_the_model_lacks_do_not_count_as_matched(models, 
     tensors |= loras.lora({"transformer.transformer_blocks.0.norm1.linear": (768, 128)}, "diff")
     shown = calls.shown(Lora.run, load("flux2_klein", "mlx")[0], loras.write(models, tensors), 1)
     assert "Matched 5 layers" in shown
-    assert "2 keys did not match: diffusion_model.img_in.diff_b, transformer.transformer_blocks.0.norm1" in shown
+    assert "did not match (2): diffusion_model.img_in.diff_b, transformer.transformer_blocks.0.norm1" in shown
 
 
 def test_the_node_shows_what_matched_and_what_did_not(server, models, files):
@@ -152,7 +152,7 @@ def test_the_node_shows_what_matched_and_what_did_not(server, models, files):
         run(stranger)
     shown = run(spelled("hidream_o1", "model.", False) | stranger)
     assert "Matched 2 layers of the model and 0 of the text encoder." in shown
-    assert "1 keys did not match: unet.mid_block.diff." in shown
+    assert "Keys that did not match (1): unet.mid_block.diff." in shown
 
 
 @pytest.mark.parametrize("kind", loras.KINDS)
