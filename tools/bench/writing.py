@@ -52,7 +52,7 @@ def rows(setting: Setting) -> list[Row]:
     ids = np.arange(64)
     writers: dict[str, Callable[[], Iterator[int]]] = {
         "ours": lambda: generate(ours, ids, text_positions(ids.tolist()), 2 * TOKENS, Sampling()),
-        "mlx_lm": lambda: (token for token, _ in generate_step(mx.array(ids), theirs, max_tokens=2 * TOKENS)),
+        "mlx_lm": lambda: (int(token) for token, _ in generate_step(mx.array(ids), theirs, max_tokens=2 * TOKENS)),
     }
     expected, written = (list(islice(writer(), TOKENS)) for writer in writers.values())
     # In bfloat16, near ties among made-up logits part the two replies sooner or later.
