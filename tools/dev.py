@@ -101,7 +101,9 @@ def check_types() -> str | None:
 
 
 def bench(options: argparse.Namespace) -> int:
-    set_up(for_tests=True)
+    # Set-up reports on standard error here, so that the output of --json is only JSON.
+    if status := subprocess.run([sys.executable, __file__, "setup"], stdout=sys.stderr).returncode:
+        return status
     return subprocess.run([PYTHON, TOOLS / "bench" / "__main__.py", *options.rest]).returncode
 
 

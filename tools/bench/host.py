@@ -4,11 +4,12 @@ import importlib
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from comfy_server import REPOSITORY, comfyui_folder
 
 PEERS = REPOSITORY / ".host" / "peers"
@@ -27,6 +28,13 @@ def isolated(function: str, setting: Setting, *arguments: Any) -> Any:
     """`function(setting, *arguments)`, where `function` is named as `module.function` of this package."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_call, function, setting, *arguments).result()
+
+
+def side_by_side(setting: Setting, *calls: tuple[Any, ...]) -> list[Any]:
+    """Each call is a function's name and its arguments, for `isolated`. Only for what is not timed."""
+    has_room = not setting.full and psutil.virtual_memory().total >= 24e9
+    with ThreadPoolExecutor(2 if has_room else 1) as lanes:
+        return list(lanes.map(lambda call: isolated(call[0], setting, *call[1:]), calls))
 
 
 def _call(function: str, setting: Setting, *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ from qwenbridge.checkpoints.vae import QwenImage21Vae
 from qwenbridge.encoders.conditioning import encode_prompts
 
 from . import jobs, measure, pipeline, synthetic
-from .host import Setting, isolated
+from .host import Setting, side_by_side
 from .rows import Row, row
 
 SPARE_GB = 1
@@ -18,9 +18,8 @@ QWEN_LIMIT_GB = 8.5
 
 def rows(setting: Setting) -> list[Row]:
     path = synthetic.write(jobs.Z_IMAGE.architecture, setting.model_file("diffusion_models", "z_image"))
-    quantised = [isolated("loading.z_image", setting, path.name, bits) for bits in ("8bit", "4bit")]
-    path.unlink()
-    return [*quantised, isolated("loading.qwen_image_21", setting)]
+    quantised = [("loading.z_image", path.name, bits) for bits in ("8bit", "4bit")]
+    return side_by_side(setting, ("loading.qwen_image_21",), *quantised)
 
 
 def z_image(setting: Setting, name: str, bits: str) -> Row:

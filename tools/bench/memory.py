@@ -28,7 +28,7 @@ from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.engine.runtime import to_numpy
 
 from . import jobs, measure, peer_mflux, pipeline, synthetic
-from .host import Setting, isolated
+from .host import Setting, isolated, side_by_side
 from .measure import GIGA
 from .rows import Row, row
 
@@ -55,20 +55,21 @@ def rows(setting: Setting) -> list[Row]:
     size = REAL if setting.full else SCALE_MODEL
     synthetic.write(size.job.architecture, _files(setting)[0])
     synthetic.write(size.encoder, _files(setting)[1])
-    return [_compared(setting, size, bits) for bits in (8, 4)]
+    return side_by_side(setting, ("memory.compared", 8), ("memory.compared", 4))
 
 
 def _files(setting: Setting) -> tuple[Path, Path]:
     return setting.model_file("diffusion_models", "z_image"), setting.model_file("text_encoders", "qwen3")
 
 
-def _compared(setting: Setting, size: Size, bits: int) -> Row:
+def compared(setting: Setting, bits: int) -> Row:
+    size = REAL if setting.full else SCALE_MODEL
     expected, ours = isolated("memory.our_peak", setting, bits)
     latent, api = isolated("memory.mflux_peak", setting, bits, False)
     _, low_ram = isolated("memory.mflux_peak", setting, bits, True)
     # mflux also quantises the embedders and the embedding table, which at 4 bits gives another picture.
     checked = {"relative_error": measure.agreement("mflux", latent, expected, "bfloat16")} if bits == 8 else {}
-    real = synthetic.lazy_weights(REAL.job.architecture, setting.folder / "hollow.safetensors").checkpoint
+    real = synthetic.lazy_weights(REAL.job.architecture, setting.folder / f"hollow{bits}.safetensors").checkpoint
     theirs = peer_mflux.transformer(REAL.job.architecture)
     theirs.set_dtype(mx.bfloat16)
     return row(
@@ -117,7 +118,7 @@ def mflux_peak(setting: Setting, bits: int, low_ram: bool) -> tuple[Any, float]:
     model.transformer = peer_mflux.loaded_transformer(size.job.architecture, denoiser_file)
     model.text_encoder = peer_mflux.loaded_z_image_encoder(size.encoder.decoder, encoder_file)
     # Quantised and saved beforehand, as mflux advises, so that it never holds the wide weights.
-    saved = str(setting.folder / "mflux.safetensors")
+    saved = str(setting.folder / f"mflux{bits}.safetensors")
     _quantised(model, bits).save_weights(saved)
     model.load_weights(saved)
     if low_ram:
