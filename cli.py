@@ -26,11 +26,12 @@ def link(comfyui: Path) -> None:
     if not custom_nodes.is_dir():
         raise QwenBridgeError(f"{comfyui} has no custom_nodes folder. Give ComfyUI's own folder, which holds one.")
     places = [custom_nodes / name for name in FOLDER_NAMES]
+    places += [script.parent.parent for script in custom_nodes.glob("*/web/qwenbridge.js")]  # under any other name
     for place in places:
-        if place.exists() and not place.is_symlink():
+        if place.exists() and not place.is_symlink() and place.suffix != ".disabled":
             raise QwenBridgeError(f"{place} is already there. To use this copy instead, move that out of custom_nodes.")
-    for place in places:
-        place.unlink(missing_ok=True)
+    for place in filter(Path.is_symlink, places):
+        place.unlink()
     places[0].symlink_to(PACK, target_is_directory=True)
     print(f"Linked {places[0]} to {PACK}. Restart ComfyUI.")
 

@@ -11,9 +11,11 @@ from ..errors import QwenBridgeError
 from ..families import FAMILIES, Family
 from ..notices import notify
 from .family import encoder_width, fitting_encoder
+from .model_files import MODELS, TEXT_ENCODERS, VAES
 
 
-def open_denoiser(path: Path) -> Checkpoint[Any]:
+def open_denoiser(name: str) -> Checkpoint[Any]:
+    path = MODELS.path(name)
     checkpoint = open_checkpoint(path)
     if not isinstance(checkpoint.architecture, Denoiser):
         titles = ", ".join(family.title for family in FAMILIES.values())
@@ -24,12 +26,13 @@ def open_denoiser(path: Path) -> Checkpoint[Any]:
     return _mentioning_unused(checkpoint)
 
 
-def open_encoder(path: Path, family: Family, text_width: int | None = None) -> Checkpoint[TextEncoder]:
+def open_encoder(name: str, family: Family, text_width: int | None = None) -> Checkpoint[TextEncoder]:
     """`text_width` is the denoiser's, where there is one to go by."""
     if family.encoder is None:
         raise QwenBridgeError(f"{family.title} has no text encoder. Use QwenBridge Tokenizer for its CLIP.")
     official = dict(family.official_encoders)
     wanted = " or ".join(official.values()) if text_width is None else fitting_encoder(family, text_width)
+    path = TEXT_ENCODERS.path(name, f"{family.title} takes {wanted}.")
     remedy = f"{family.title} needs another text encoder here: choose {wanted}."
     checkpoint = _opened(path, remedy)
     encoder = checkpoint.architecture
@@ -46,7 +49,8 @@ def open_encoder(path: Path, family: Family, text_width: int | None = None) -> C
     raise QwenBridgeError(f"{path.name} is {encoder.title}. {remedy}")
 
 
-def open_vae(path: Path, family: Family) -> Checkpoint[Any]:
+def open_vae(name: str, family: Family) -> Checkpoint[Any]:
+    path = VAES.path(name, f"{family.title} takes {family.official_vae}.")
     remedy = f"{family.title} needs its own VAE: choose {family.official_vae}."
     checkpoint = _opened(path, remedy)
     vae = checkpoint.architecture

@@ -15,7 +15,7 @@ from ..errors import QwenBridgeError
 from ..families import FLUX2_KLEIN, Family
 from ..notices import notify
 from . import budget, companions, machine, mlx_clip, mlx_model, qwen_image_21_vae, torch_engine
-from .model_files import MODELS, NONE, TEXT_ENCODERS, VAES
+from .model_files import NONE
 from .origin import ATTACHMENT, BRIDGES, Origin
 
 # Core names an encoder by its size, and LoRA keys start with that name. By family and hidden width.
@@ -39,7 +39,7 @@ def load(
     vae_is_used: bool = False,
 ) -> Loaded:
     chosen = _engine(engine, quantize, precision)
-    checkpoint = companions.open_denoiser(MODELS.path(model_name))
+    checkpoint = companions.open_denoiser(model_name)
     architecture = checkpoint.architecture
     family: Family = architecture.family
     notify(f"{family.title}. {chosen}")
@@ -50,11 +50,11 @@ def load(
     if text_encoder_name != NONE and family.encoder is None:
         notify(f"{family.title} reads token ids itself, so {text_encoder_name} is not loaded.")
     elif text_encoder_name != NONE:
-        encoder_file = companions.open_encoder(TEXT_ENCODERS.path(text_encoder_name), family, architecture.text_width)
+        encoder_file = companions.open_encoder(text_encoder_name, family, architecture.text_width)
     if vae_name != NONE and family.official_vae is None:
         notify(f"{family.title} works on pixels, so {vae_name} is not loaded.")
     elif vae_name != NONE:
-        vae_file = companions.open_vae(VAES.path(vae_name), family)
+        vae_file = companions.open_vae(vae_name, family)
     elif vae_is_used and family.official_vae is not None:
         _refuse_missing_vae(family)
 
@@ -75,7 +75,7 @@ def load_text_encoder(
     text_encoder_name: str, family: Family, engine: str = "auto", quantize: str = "auto", precision: str = "auto"
 ) -> comfy.sd.CLIP:
     chosen = _engine(engine, quantize, precision)
-    checkpoint = companions.open_encoder(TEXT_ENCODERS.path(text_encoder_name), family)
+    checkpoint = companions.open_encoder(text_encoder_name, family)
     notify(f"{family.title}. {chosen}")
     if chosen.name == "torch":
         torch_engine.require_family(family)

@@ -20,7 +20,7 @@ class Shelf:
     def names(self) -> list[str]:
         return sorted({name for folder in self.folders for name in folder_paths.get_filename_list(folder)})
 
-    def path(self, name: str) -> Path:
+    def path(self, name: str, remedy: str = "Or choose another.") -> Path:
         if name == demo.NAME and self is MODELS:
             return demo.expand(Path(folder_paths.get_temp_directory()))
         for folder in self.folders:
@@ -32,17 +32,7 @@ class Shelf:
                 "Use the model's .safetensors file; on MLX, quantize=4bit makes it as small."
             )
         places = " or ".join(f"models/{folder}" for folder in self.folders)
-        raise QwenBridgeError(f"{name} is not in {places}. Put the file there and refresh the list, or choose another.")
-
-    def problem(self, name: str | None) -> str | None:
-        """Why `name` cannot be loaded, for a node's validation. A name that comes by a link is None at that time."""
-        if name is None or name == (demo.NAME if self is MODELS else NONE):
-            return None
-        try:
-            self.path(name)
-        except QwenBridgeError as error:
-            return str(error)
-        return None
+        raise QwenBridgeError(f"{name} is not in {places}. Put the file there and refresh the list. {remedy}")
 
     def stamp(self, name: str | None) -> tuple[int, int] | None:
         """Changes when the file is replaced, such as by finishing a download."""

@@ -3,7 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .. import notices
-from .base import show_on_running_node
+from .base import send_from_running_node
 from .encode import Encode
 from .enhance import Enhance
 from .images import Images
@@ -31,7 +31,7 @@ NODES: list[type[io.ComfyNode]] = [
 
 class QwenBridgeExtension(ComfyExtension):
     async def on_load(self) -> None:
-        notices.listeners.append(show_on_running_node)
+        notices.listeners.append(lambda text: send_from_running_node("qwenbridge.notice", text=text))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return NODES

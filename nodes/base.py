@@ -1,6 +1,5 @@
-"""What all nodes share: how notices and errors reach the canvas, and the pack's own socket types."""
+"""What all nodes share: how notices reach the canvas, and the pack's own socket types."""
 
-import html
 from typing import Any
 
 from comfy_api.latest import io
@@ -8,7 +7,6 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from .. import notices
-from ..errors import QwenBridgeError
 
 CATEGORY = "QwenBridge"
 
@@ -16,17 +14,16 @@ ReferencesSocket = io.Custom("QWENBRIDGE_REFERENCES")
 LayoutSocket = io.Custom("QWENBRIDGE_LAYOUT")
 
 
-def show_on_running_node(text: str) -> None:
-    """Put `text` on whichever node is running, ours or not, when there is a server."""
+def send_from_running_node(event: str, **fields: str) -> None:
+    """Tell the canvas about whichever node is running, ours or not, when there is a server."""
     context = get_executing_context()
     server = getattr(PromptServer, "instance", None)
     if context is not None and server is not None:
-        # The front end renders progress text as markup.
-        server.send_progress_text(html.escape(text, quote=False), context.node_id, server.client_id)
+        server.send_sync(event, {"node": context.node_id, **fields}, server.client_id)
 
 
 class Node(io.ComfyNode):
-    """A node whose notices and errors show on it. Subclasses write `run` instead of `execute`.
+    """A node whose notices show on it. Subclasses write `run` instead of `execute`.
 
     Their schemas set `has_intermediate_output`, or a cached run would not show the notices again.
     """
@@ -39,10 +36,6 @@ class Node(io.ComfyNode):
     @classmethod
     def execute(cls, *args: Any, **inputs: Any) -> io.NodeOutput:
         with notices.collect() as given:
-            try:
-                output = cls.run(*args, **inputs)
-            except QwenBridgeError as error:
-                show_on_running_node(str(error))
-                raise
+            output = cls.run(*args, **inputs)
         output.ui = {**(output.ui or {}), "text": given}
         return output

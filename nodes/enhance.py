@@ -7,8 +7,6 @@ from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.sd import CLIP
 from comfy.utils import ProgressBar
 from comfy_api.latest import io
-from comfy_execution.utils import get_executing_context
-from server import PromptServer
 
 from ..enhancer.chat import Chat, Request
 from ..enhancer.from_clip import clip_chat
@@ -20,7 +18,7 @@ from ..enhancer.rewrite import rewrite
 from ..errors import QwenBridgeError
 from ..families import MAX_PROMPT_TOKENS
 from ..notices import notify
-from .base import CATEGORY, Node
+from .base import CATEGORY, Node, send_from_running_node
 
 
 class Enhance(Node):
@@ -137,7 +135,4 @@ def _open_chat(clip: CLIP | None, llm_name: str, request: Request) -> Chat:
 
 
 def _stream(reply: Reply) -> None:
-    context = get_executing_context()
-    server = getattr(PromptServer, "instance", None)
-    if context is not None and server is not None:
-        server.send_sync("qwenbridge.stream", {"node": context.node_id, **reply._asdict()}, server.client_id)
+    send_from_running_node("qwenbridge.stream", **reply._asdict())

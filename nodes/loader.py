@@ -49,8 +49,9 @@ class Loader(Node):
         )
 
     @classmethod
-    def validate_inputs(cls, model_name: str, text_encoder_name: str, vae_name: str) -> bool | str:
-        return MODELS.problem(model_name) or TEXT_ENCODERS.problem(text_encoder_name) or VAES.problem(vae_name) or True
+    def validate_inputs(cls, model_name: str, text_encoder_name: str, vae_name: str) -> bool:
+        """Names that are not listed pass: loading refuses them, and can say which file fits."""
+        return True
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:

@@ -38,8 +38,9 @@ class TextEncoderLoader(Node):
         )
 
     @classmethod
-    def validate_inputs(cls, text_encoder_name: str) -> bool | str:
-        return TEXT_ENCODERS.problem(text_encoder_name) or True
+    def validate_inputs(cls, text_encoder_name: str) -> bool:
+        """A name that is not listed passes: loading refuses it, and can say which file fits."""
+        return True
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import json
 import re
+import tempfile
 import uuid
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 from templates import definitions
-from templates.canvas import Node, Workflow, canvas_format
+from templates.canvas import SIZES, Node, Workflow, canvas_format
 
 from qwenbridge import PromptTokenizer
 from support.browser import RENDERERS, open_canvas
@@ -98,8 +99,7 @@ def test_the_inspector_shows_what_was_typed_as_text_and_keeps_showing_it(canvas,
     expect(canvas.shown(".qwenbridge-notice")).to_contain_text("Z-Image:")
 
     for tab in (0, -1):
-        with canvas.loading():
-            page.locator(".workflow-tab").nth(tab).click()
+        canvas.switch_tab(tab)
     expect_pieces(canvas, typed)
     expect(canvas.shown(".qwenbridge-notice")).to_contain_text("Z-Image:")
     saved = {node["type"]: node.get("widgets_values") for node in page.evaluate("app.graph.serialize().nodes")}
@@ -126,6 +126,49 @@ def test_an_error_is_readable_on_the_node_until_it_is_mended(canvas, new_tab, re
     expect(canvas.page.get_by_text(message)).to_have_count(0)
     canvas.settle()
     assert [box for name, box in canvas.boxes() if name == "QwenBridgeInspect"] == sizes, "Long text must scroll."
+
+
+@each_renderer
+def test_a_stock_node_shows_the_packs_notices_and_errors_while_they_hold(canvas, new_tab, renderer):
+    loader, clip = Node("QwenBridgeLoader"), Node("QwenBridgeTokenizer", family="z_image")
+    text = Node("CLIPTextEncode", clip=clip[0], text=f"{renderer} " + "fox " * 600)
+    size = Node("EmptyLatentImage", width=64, height=64)
+    sampler = Node("KSampler", model=loader[0], positive=text[0], negative=text[0], latent_image=size[0], steps=1)
+    canvas.look(renderer)
+    new_tab(loader, clip, text, size, sampler, Node("PreviewAny", source=sampler[0]))
+    canvas.start()
+    too_long, error = canvas.shown(".qwenbridge-notice").filter(has_text="the 512"), canvas.shown(".qwenbridge-error")
+    expect(error).to_contain_text("tokenized for Z-Image")
+    expect(too_long).to_have_count(1)
+    for tab in (0, -1):
+        canvas.switch_tab(tab)
+    expect(error).to_contain_text("tokenized for Z-Image")
+
+    canvas.set(family="hidream_o1", text="a red circle on blue")
+    canvas.run()
+    expect(too_long.or_(error)).to_have_count(0)
+
+
+def test_a_job_shows_only_in_the_tab_that_queued_it(canvas, new_tab):
+    canvas.look("classic")
+    new_tab()
+    type_prompt(canvas, "this tab")
+    canvas.run()
+    new_tab(*(node for column in definitions.demo().columns for node in column))
+    with tempfile.NamedTemporaryFile(dir=canvas.server.base / "input") as gate:
+        canvas.server.submit({"1": {"class_type": "ProbeWait", "inputs": {"name": gate.name}}})
+        job = canvas.start()
+        canvas.switch_tab(-2)
+    canvas.server.wait(job)
+    canvas.page.wait_for_function("!app.runningNodeId")
+    expect_pieces(canvas, "this tab")
+    expect(canvas.shown(".qwenbridge-notice")).to_have_text(re.compile("Z-Image:"))
+    canvas.switch_tab(-1)
+    expect(canvas.shown(".qwenbridge-notice").filter(has_text="Recipe:")).to_have_count(1)
+
+
+def test_a_newly_added_inspector_has_room_for_tokens(canvas):
+    assert canvas.page.evaluate("[...LiteGraph.createNode('QwenBridgeInspect').size]") == [*SIZES["QwenBridgeInspect"]]
 
 
 def test_the_inspector_tells_images_from_text_inside_a_subgraph_too(canvas, new_tab):

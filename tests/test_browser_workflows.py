@@ -63,7 +63,7 @@ def assert_tidy(canvas):
     for name, (left, top, right, bottom) in boxes:
         assert 0 < left < right < WINDOW["width"], name
         assert 0 < top < bottom < WINDOW["height"], name
-    assert canvas.page.evaluate("app.canvas.ds.scale") > 0.6, "Below this the canvas stops drawing text."
+    assert not canvas.page.evaluate("app.canvas.low_quality"), "At this zoom the canvas stops drawing text."
 
 
 def test_templates_lists_every_workflow_and_the_demo_runs_untouched(canvas):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,10 +95,10 @@ def test_link_replaces_an_earlier_link(command, tmp_path):
     assert [path.resolve() for path in custom_nodes.iterdir()] == [REPOSITORY]
 
 
-@pytest.mark.parametrize("name", ["ComfyUI-QwenBridge", "qwenbridge"])
+@pytest.mark.parametrize("name", ["ComfyUI-QwenBridge", "qwenbridge", "ComfyUI-QwenBridge-main"])
 def test_link_leaves_an_installed_copy_alone(command, tmp_path, name):
     installed = tmp_path / "custom_nodes" / name
-    installed.mkdir(parents=True)
+    shutil.copytree(REPOSITORY / "web", installed / "web")
     status, _, error = command("link", tmp_path)
     assert status == 1
     assert str(installed) in error

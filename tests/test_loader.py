@@ -126,7 +126,8 @@ KLEIN, QWEN = FILES["flux2_klein"], FILES["qwen_image_21"]
     [
         ({"text_encoder_name": "narrow.safetensors"}, r"narrow.safetensors is .*qwen_3_4b.safetensors"),
         ({"text_encoder_name": QWEN.text_encoder_name}, r"qwen3vl_8b_bf16.safetensors is .*VL.*qwen_3_4b.safetensors"),
-        ({"text_encoder_name": "gone.safetensors"}, "gone.safetensors is not in models/text_encoders"),
+        ({"text_encoder_name": "gone.safetensors"}, "gone.safetensors is not in models/text_encoders.*qwen_3_4b"),
+        ({"vae_name": "gone.safetensors"}, "gone.safetensors is not in models/vae.*takes ae.safetensors"),
         ({"vae_name": KLEIN.vae_name}, r"flux2-vae.safetensors is .*choose ae.safetensors"),
         ({"vae_name": QWEN.vae_name}, r"vae_bf16.safetensors is .*choose ae.safetensors"),
         ({"vae_name": "none", "vae_is_used": True}, r"vae_name is none.*Choose ae.safetensors"),

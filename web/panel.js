@@ -2,7 +2,6 @@
 
 const MARGIN = 10; // the canvas's own, around a widget
 const TALLEST = 180; // more than this scrolls
-const PROGRESS_TEXT = "$$node-text-preview";
 
 /** Strings among `children` become text nodes, so what a user typed is never read as markup. */
 export function element(tag, className = "", children = []) {
@@ -40,7 +39,6 @@ export class Panel {
     const frame = this.#frame;
     const wasAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < 4;
     this.#content.replaceChildren(...views);
-    this.#dropProgressText();
     if (views.length) this.#attach();
     if (follow && wasAtEnd) frame.scrollTop = frame.scrollHeight;
     this.#node.setDirtyCanvas(true, true);
@@ -68,11 +66,5 @@ export class Panel {
   #setHeight(height) {
     this.#height = height;
     this.#frame.style.minHeight = `${height}px`;
-  }
-
-  /** The server also sends an error as progress text, which would repeat it and then outlive it. */
-  #dropProgressText() {
-    const widget = this.#node.widgets?.find(({ name }) => name === PROGRESS_TEXT);
-    if (widget) this.#node.removeWidget(widget);
   }
 }

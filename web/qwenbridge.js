@@ -1,42 +1,48 @@
-// Shows on the pack's nodes what they send: notices, errors, a prompt's tokens and the enhancer's text.
+// Shows on the nodes what the pack sends: notices, errors, a prompt's tokens and the enhancer's text.
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element, Panel } from "./panel.js";
+import { activeTab, onJobEvent } from "./tabs.js";
 import { errorView, noticesView, replyView, reportView } from "./views.js";
 
 // These nodes exist to show something, so their panel is there from the start and takes the spare room.
-const PLACEHOLDERS = {
-  QwenBridgeInspect: "Run to see the tokens.",
-  QwenBridgeEnhance: "Run to see the new prompt.",
+const DISPLAYS = {
+  QwenBridgeInspect: { placeholder: "Run to see the tokens.", size: [560, 380] },
+  QwenBridgeEnhance: { placeholder: "Run to see the new prompt.", size: [360, 660] },
 };
 
-const panels = new WeakMap();
+const panels = new WeakMap(); // by node
+// By tab, then by a running node's id. Coming back to a tab makes its nodes anew, so this outlives them.
+const states = new WeakMap();
 
-function showOutput(node, output) {
-  panels.get(node)?.show([
-    ...(output.qwenbridge_report ?? []).map((report) => reportView(JSON.parse(report))),
-    ...(output.qwenbridge_stream ?? []).map(replyView),
-    ...noticesView(output.text ?? []),
-  ]);
-}
+const isOurs = (type) => type?.startsWith("QwenBridge");
 
 /** A running node's id is the path to it through subgraphs, such as "12:3". */
 function runningNode(id) {
-  const [first, ...inner] = String(id).split(":");
+  const [first, ...inner] = id.split(":");
   return inner.reduce((node, step) => node?.subgraph?.getNodeById(step), app.rootGraph.getNodeById(first));
 }
 
-/** The job may be another tab's, where the same id is another node's. */
-function panelOf(id, type) {
+/** `notices` and `error` may be a stock node's, which was working with one of the pack's models. */
+function draw(id, { output, reply, notices = [], error, stopped }) {
   const node = runningNode(id);
-  return node?.comfyClass === type ? panels.get(node) : undefined;
+  if (!node) return;
+  const ours = (isOurs(node.comfyClass) && output) || {};
+  const views = [
+    ...(ours.qwenbridge_report ?? []).map((report) => reportView(JSON.parse(report))),
+    ...(ours.qwenbridge_stream ?? (reply ? [reply] : [])).map(replyView),
+    ...(error ? [errorView(error)] : noticesView([...notices, ...(ours.text ?? [])])),
+  ];
+  if (views.length && !panels.has(node)) panels.set(node, new Panel(node));
+  if (views.length) panels.get(node).show(views, { follow: Boolean(reply && !output) });
+  else panels.get(node)?.clear(stopped ? "Stopped." : "Running…");
 }
 
-/** A stored output's key is the node's id, after the id of its subgraph if it is in one. */
-function storedNode(key) {
-  const [id, subgraph] = key.split(":").reverse();
-  return (subgraph ? app.rootGraph.subgraphs.get(subgraph) : app.rootGraph)?.getNodeById(id);
+function update(tab, nodeId, change) {
+  if (!states.has(tab)) states.set(tab, new Map());
+  const [id, nodes] = [String(nodeId), states.get(tab)];
+  nodes.set(id, change(nodes.get(id) ?? {}));
+  if (tab === activeTab()) draw(id, nodes.get(id));
 }
 
 app.registerExtension({
@@ -47,27 +53,28 @@ app.registerExtension({
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
 
     // What an earlier run said no longer holds once the node runs again.
-    api.addEventListener("executing", ({ detail: id }) => panels.get(runningNode(id))?.clear("Running…"));
-    api.addEventListener("qwenbridge.stream", ({ detail }) => {
-      panelOf(detail.node, "QwenBridgeEnhance")?.show([replyView(detail)], { follow: true });
+    onJobEvent("executing", (tab, id) => id && update(tab, id, () => ({})));
+    onJobEvent("executed", (tab, { node, output }) => update(tab, node, ({ notices }) => ({ notices, output })));
+    onJobEvent("qwenbridge.stream", (tab, reply) => update(tab, reply.node, () => ({ reply })));
+    onJobEvent("qwenbridge.notice", (tab, { node, text }) => {
+      update(tab, node, ({ notices = [] }) => ({ notices: [...new Set([...notices, text])] }));
     });
-    api.addEventListener("execution_error", ({ detail }) => {
-      panelOf(detail.node_id, detail.node_type)?.show([errorView(detail.exception_message)]);
+    onJobEvent("execution_interrupted", (tab, { node_id }) => update(tab, node_id, () => ({ stopped: true })));
+    onJobEvent("execution_error", (tab, { node_id, node_type, exception_type, exception_message }) => {
+      if (!isOurs(node_type) && !exception_type.endsWith("QwenBridgeError")) return;
+      update(tab, node_id, () => ({ error: exception_message }));
     });
   },
 
   nodeCreated(node) {
-    if (!node.comfyClass?.startsWith("QwenBridge")) return;
-    panels.set(node, new Panel(node, PLACEHOLDERS[node.comfyClass]));
-    const onExecuted = node.onExecuted;
-    node.onExecuted = function (output) {
-      onExecuted?.call(this, output);
-      showOutput(this, output);
-    };
+    const display = DISPLAYS[node.comfyClass];
+    if (!display) return;
+    panels.set(node, new Panel(node, display.placeholder));
+    node.setSize(display.size);
   },
 
-  // Coming back to a tab makes its nodes anew.
-  onNodeOutputsUpdated(outputs) {
-    for (const [key, output] of Object.entries(outputs)) showOutput(storedNode(key), output);
+  // Called once a tab is the active one again. In `afterConfigureGraph` it is not yet.
+  onNodeOutputsUpdated() {
+    states.get(activeTab())?.forEach((state, id) => draw(id, state));
   },
 });

@@ -1,5 +1,6 @@
 """Nodes that let tests put tensors into a running server and take them out. They stand in for nothing."""
 
+import time
 from pathlib import Path
 
 import folder_paths
@@ -74,4 +75,21 @@ class ProbeMemory:
         return {"ui": {"bytes": [mx.get_active_memory(), mx.get_cache_memory()]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeLoad, ProbeSave, ProbeMemory)}
+class ProbeWait:
+    """Holds up the queue for as long as a file lies in the input folder."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": ("STRING", {})}}
+
+    def run(self, name):
+        while Path(folder_paths.get_input_directory(), name).exists():
+            time.sleep(0.05)
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeLoad, ProbeSave, ProbeMemory, ProbeWait)}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-WINDOW = {"width": 1920, "height": 1080}
+WINDOW = {"width": 1440, "height": 900}  # a small laptop's
 PATIENCE_MS = 90_000
 RENDERERS = {"classic": False, "Nodes 2.0": True}
 
@@ -75,7 +75,13 @@ class Canvas:
         data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
         with self.loading():
             for kind in ("dragEnter", "dragOver", "drop"):
-                self._devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 1060, "data": data})
+                self._devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 880, "data": data})
+
+    def switch_tab(self, index):
+        tabs = self.page.locator(".workflow-tab")
+        with self.loading():
+            tabs.nth(index % tabs.count()).click()
+            self.page.mouse.move(300, 880)  # or the tab's preview covers Run
 
     def settle(self):
         """Wait until the view has come to rest."""

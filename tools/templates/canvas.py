@@ -20,17 +20,17 @@ SIZES = {
     "QwenBridgeTokenizer": (280, 90),
     "QwenBridgeLora": (300, 260),
     "QwenBridgeEncode": (340, 380),
-    "QwenBridgeEnhance": (380, 660),
-    "QwenBridgeImages": (280, 420),
+    "QwenBridgeEnhance": (360, 660),
+    "QwenBridgeImages": (280, 450),
     "QwenBridgeLayout": (280, 200),
     "QwenBridgeSampler": (290, 580),
     "QwenBridgeInspect": (560, 380),
     "EmptyLatentImage": (340, 140),
     "LoadImage": (280, 320),
     "VAEEncode": (340, 80),
-    "VAEDecode": (400, 80),
+    "VAEDecode": (320, 80),
     "SetLatentNoiseMask": (340, 80),
-    "SaveImage": (400, 440),
+    "SaveImage": (320, 440),
 }
 
 

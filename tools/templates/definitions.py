@@ -6,6 +6,8 @@ from .canvas import Link, Node, Workflow
 from .downloads import DOWNLOADS
 
 PICTURE = "example.png"  # comes with ComfyUI
+# A seed is randomised only after a run, and an edit from the noise that drew its reference comes out haloed.
+EDIT_SEED = 1_000_003
 YOUR_LORA = "your_lora.safetensors"
 
 
@@ -62,8 +64,8 @@ WRITE = (
 )
 
 
-def _sampler(model: Link, text: Node, latent: Link) -> Node:
-    return Node("QwenBridgeSampler", model=model, positive=text[0], negative=text[1], latent_image=latent)
+def _sampler(model: Link, text: Node, latent: Link, seed: int = 0) -> Node:
+    return Node("QwenBridgeSampler", model=model, positive=text[0], negative=text[1], latent_image=latent, seed=seed)
 
 
 def _saving(sampler: Node, loader: Node) -> list[Node]:
@@ -108,7 +110,7 @@ def edit(model: Model) -> Workflow:
     images = Node("QwenBridgeImages", {"images.image_1": picture[0], **vae}, clip=loader[1])
     prompt = "Turn the scene into a snowy night. Keep the subject, the pose and the framing as they are."
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
-    sampler = _sampler(loader[0], text, images[1])
+    sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
     advice = (
         "Load a picture, say what should change and what should stay, and press Run. With width and height "
         "at 0, the result keeps your picture's shape. For more references, connect another Load Image."
@@ -124,12 +126,12 @@ def layout(model: Model) -> Workflow:
     images = Node("QwenBridgeImages", pictures, clip=loader[1], layout=boxes[0])
     prompt = "The two of them stand side by side in a sunny garden, smiling at the camera."
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
-    sampler = _sampler(loader[0], text, images[1])
+    sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
     advice = (
         "Load a picture of each subject, describe the scene, and press Run. The layout has a box for each picture, "
         "in their order: [left, right, top, bottom], as fractions of the result."
     )
-    columns = [first, second], [loader, boxes], [images], [text], [sampler], _saving(sampler, loader)
+    columns = [first, second], [loader, boxes], [images, text], [sampler], _saving(sampler, loader)
     return model.workflow("references with layout", "layout", advice, *columns)
 
 
