@@ -14,7 +14,7 @@ from ..errors import QwenBridgeError
 from ..families import IMAGE_PAD_ID, MAX_PROMPT_TOKENS, MAX_REFERENCES, PAD_ID, Family, Template, get_family
 from ..notices import notify
 from .prepared import Prompt
-from .vocabulary import Part, Token, Vocabulary, character_boundaries, folder_vocabulary, qwen_vocabulary
+from .vocabulary import Part, Tokenized, Vocabulary, character_boundaries, folder_vocabulary, qwen_vocabulary
 
 Overflow = Literal["keep", "trim", "error"]
 OVERFLOW_MODES: tuple[Overflow, ...] = get_args(Overflow)
@@ -41,6 +41,8 @@ def opening_text(template: Template, images: int) -> str:
 
 def expand_image_pads(ids: Sequence[int], image_tokens: Sequence[int]) -> tuple[int, ...]:
     """Repeat the first <|image_pad|> `image_tokens[0]` times, and so on."""
+    if not len(image_tokens):
+        return tuple(ids)
     counts = iter(image_tokens)
     return tuple(token for token in ids for _ in range(next(counts, 1) if token == IMAGE_PAD_ID else 1))
 
@@ -107,7 +109,7 @@ class PromptTokenizer:
             else:
                 notice = f"{excess} All are kept, but the model may follow the end less well."
 
-        ids = [token.id for token in tokens]
+        ids = tokens.ids
         if len(ids) > MAX_PROMPT_TOKENS:  # an image counts as one: references have limits of their own
             raise QwenBridgeError(
                 f"The {name} has {len(ids):,} tokens; the limit is {MAX_PROMPT_TOKENS:,}. Shorten it."
@@ -202,7 +204,7 @@ class _Frame:
     extra_pads: int  # tokens that the images will take beyond the one pad that each has here
     name: str
 
-    def tokenize(self, text: str) -> list[Token]:
+    def tokenize(self, text: str) -> Tokenized:
         parts = [*self.before, (text or self.empty_prompt, self.raw), (self.closing, True)]
         characters = len(text) + sum(len(part) for part, live in self.before if not live)
         if characters > MAX_PROMPT_CHARACTERS:
@@ -212,15 +214,15 @@ class _Frame:
             )
         return self.vocabulary.tokenize(parts, self.inert)
 
-    def length(self, tokens: list[Token]) -> int:
-        return len(tokens) + self.extra_pads
+    def length(self, tokens: Tokenized) -> int:
+        return len(tokens.ids) + self.extra_pads
 
-    def trim(self, text: str, tokens: list[Token], limit: int) -> tuple[str, list[Token]]:
+    def trim(self, text: str, tokens: Tokenized, limit: int) -> tuple[str, Tokenized]:
         """The start of `text` that fits in `limit`, cut between tokens and between characters, and its tokens."""
         offset = sum(len(part) for part, _ in self.before)
-        closing_length = sum(token.start >= offset + len(text) for token in tokens)
+        closing_length = sum(start >= offset + len(text) for start in tokens.starts)
         room = max(limit - self.extra_pads - closing_length, 0)
-        starts = {token.start - offset for token in tokens[: room + 1]}
+        starts = {start - offset for start in tokens.starts[: room + 1]}
         cuts = starts & character_boundaries(text[: max({0, *starts}) + 1])  # a boundary depends on one character more
         # The first try nearly always fits, but a word that is cut short can split into more tokens than before.
         for cut in sorted(cuts | {0}, reverse=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,9 +17,9 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer/tokenizer.json", "processor/toke
 Part = tuple[str, bool]  # a text, and whether the markers in it are live
 
 
-class Token(NamedTuple):
-    id: int
-    start: int  # the character at which it begins, in the joined parts
+class Tokenized(NamedTuple):
+    ids: list[int]
+    starts: list[int]  # the character at which each begins, in the joined parts
 
 
 class Vocabulary:
@@ -43,9 +43,9 @@ class Vocabulary:
 
     def encode_parts(self, parts: Sequence[Part]) -> list[int]:
         """The ids of the joined parts. Text merges across their borders, but only a live part can hold a marker."""
-        return [token.id for token in self.tokenize(parts)]
+        return self.tokenize(parts).ids
 
-    def tokenize(self, parts: Sequence[Part], inert: Collection[str] = ()) -> list[Token]:
+    def tokenize(self, parts: Sequence[Part], inert: Collection[str] = ()) -> Tokenized:
         """As `encode_parts`, with positions. The markers in `inert` are text even in a live part."""
         for part, _ in parts:
             _refuse_surrogates(part)
@@ -53,25 +53,22 @@ class Vocabulary:
         # The same length as `text`, with all that is not live blanked out.
         live_text = "".join(part if live else "\0" * len(part) for part, live in parts)
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        ids, spans = encoding.ids, encoding.offsets
+        found = [(index, self.markers[token]) for index, token in enumerate(ids) if token in self.markers]
+        live = [index for index, marker in found if marker not in inert and marker in live_text[slice(*spans[index])]]
 
-        tokens: list[Token] = []
-        run: list[Token] = []  # what has come since the last live marker
-        run_start = 0
-        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            marker = self.markers.get(token_id)
-            if marker is not None and marker not in inert and marker in live_text[start:end]:
-                tokens += [*self._as_text(run, text[run_start:start], run_start), Token(token_id, start)]
-                run, run_start = [], end
-            else:
-                run.append(Token(token_id, start))
-        return tokens + self._as_text(run, text[run_start:], run_start)
-
-    def _as_text(self, run: list[Token], text: str, offset: int) -> list[Token]:
-        """`run` as it is, or its `text` spelled out if a marker was typed in it."""
-        if not any(token.id in self.markers for token in run):
-            return run
-        plain = self._plain.encode(text, add_special_tokens=False)
-        return [Token(token_id, offset + start) for token_id, (start, _) in zip(plain.ids, plain.offsets, strict=True)]
+        # Between two live markers, a run in which one was typed is spelled out afresh.
+        tokens = Tokenized([], [])
+        for before, after in pairwise([-1, *live, len(ids)]):
+            run_ids, run_spans, offset = ids[before + 1 : after], spans[before + 1 : after], 0
+            if not self.markers.keys().isdisjoint(run_ids):
+                offset, end = spans[before][1] if before >= 0 else 0, spans[after][0] if after < len(ids) else None
+                plain = self._plain.encode(text[offset:end], add_special_tokens=False)
+                run_ids, run_spans = plain.ids, plain.offsets
+            tokens.ids.extend(run_ids + ids[after : after + 1])
+            tokens.starts.extend([offset + start for start, _ in run_spans])
+            tokens.starts.extend([start for start, _ in spans[after : after + 1]])
+        return tokens
 
     def decode(self, ids: Sequence[int], *, markers: bool = True) -> str:
         """The text of `ids`, with or without the markers among them."""

@@ -20,7 +20,7 @@ from .host import Setting
 from .measure import clock
 from .rows import Row, row, spread
 
-STEPS = 8
+STEPS = 6
 LIMIT_MS = 10
 NARROW = {
     job.family: job
