@@ -10,11 +10,11 @@ import pytest
 from bench import jobs, synthetic
 
 from qwenbridge.bridge.loading import load_text_encoder
-from qwenbridge.checkpoints.memory import weight_bytes
+from qwenbridge.checkpoints.memory import Plan, weight_bytes, working_bytes
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.encoders.positions import text_positions
 from qwenbridge.engine import text_encoder
-from qwenbridge.engine.runtime import to_numpy
+from qwenbridge.engine.runtime import Runtime, to_numpy
 from qwenbridge.families import FAMILIES
 from support import tiny
 
@@ -76,15 +76,16 @@ def test_memory_is_flat_over_runs_with_new_prompts(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "stack"), [("z_image", "depth"), ("flux2_klein", "single_depth"), ("qwen_image_21", "depth")]
 )
-def test_a_step_needs_the_memory_of_one_block_at_any_depth(family, stack, tmp_path):
-    peaks = []
-    for depth in (3, 16):
-        job = replace(JOBS[family], architecture=replace(JOBS[family].architecture, **{stack: depth}), references=0)
-        model = built(job, tmp_path)
-        to_numpy(job.step(model, 1))
-        peaks.append([peak(partial(job.step, model, sigma)) for sigma in (0.75, 0.5, 0.25)])
-    # Another thread frees a block's intermediates, sooner or later, which moves a peak by up to a fifth.
-    assert min(peaks[1]) < 1.3 * max(peaks[0])
+def test_a_step_needs_the_memory_of_one_block_at_any_depth(family, stack, tmp_path, monkeypatch):
+    """Within a block the peak depends on when another thread frees arrays. What is left after each does not."""
+    depth = 16
+    job = replace(JOBS[family], architecture=replace(JOBS[family].architecture, **{stack: depth}), references=0)
+    model, after_blocks, settle = built(job, tmp_path), [], Runtime.settle
+    to_numpy(job.step(model, 1))
+    monkeypatch.setattr(Runtime, "settle", lambda *arguments: settle(*arguments) or after_blocks.append(held()))
+    assert peak(partial(job.step, model)) < working_bytes(job.architecture, Plan("float32"), 64 + 32)
+    assert len(after_blocks) >= depth
+    assert len(set(after_blocks[-depth + 1 : -1])) == 1  # the last block leaves out the text's rows
 
 
 def test_attention_keeps_scores_but_no_mask(tmp_path):
