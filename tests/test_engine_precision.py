@@ -1,0 +1,39 @@
+"""The 16-bit precisions against float32, also where activations outgrow float16."""
+
+import pytest
+import torch
+
+from qwenbridge.engine import z_image
+from qwenbridge.engine.runtime import to_numpy
+from support import oracles, tiny
+from support.compare import relative_error
+from support.engine import DENOISERS, noise, open_weights, step
+
+
+@pytest.mark.parametrize("family", DENOISERS)
+def test_a_step_in_16_bits_is_near_float32(tmp_path, family):
+    architecture, build = DENOISERS[family]
+    path = tiny.save(tiny.weights(architecture), tmp_path / "model.safetensors")
+    exact, half, brain = (step(family, build(open_weights(path, each))) for each in ("float32", "float16", "bfloat16"))
+    # Ten times the rounding of one number, which is 2 ** -11 and 2 ** -8.
+    assert 0 < relative_error(half, exact) < 10 * 2**-11
+    assert 0 < relative_error(brain, exact) < 10 * 2**-8
+
+
+@pytest.mark.parametrize("quantize", ["none", "8bit"])
+def test_z_image_in_float16_is_right_where_activations_pass_its_range(tmp_path, quantize):
+    growth = {"w1.weight": 500, "w3.weight": 500, "attention.out.weight": 50, "attention_norm1.weight": 2}
+    tensors = {
+        name: tensor * next((factor for ending, factor in growth.items() if name.endswith(ending)), 1)
+        for name, tensor in tiny.weights(tiny.Z_IMAGE).items()
+    }
+    latent, text, largest = noise(16, 8, 8), 10_000 * noise(5, tiny.TEXT_WIDTH), []
+    core = oracles.core_z_image(tiny.Z_IMAGE, tensors)
+    core.layers[0].feed_forward.w2.register_forward_hook(
+        lambda _, inputs, output: largest.extend(each.abs().max() for each in (*inputs, output))
+    )
+    expected = core(torch.from_numpy(latent)[None], torch.tensor([0.5]), torch.from_numpy(text)[None], 5)[0]
+    assert min(largest) > 65_504
+
+    model = z_image.Model(open_weights(tiny.save(tensors, tmp_path / "model.safetensors"), "float16", quantize))
+    assert relative_error(to_numpy(model(latent, 0.5, text)), expected) < (0.005 if quantize == "none" else 0.05)
