@@ -17,7 +17,7 @@ from qwenbridge.engine.runtime import to_numpy
 from qwenbridge.families import Z_IMAGE
 
 from . import jobs, measure, peer_mflux, synthetic
-from .host import Setting, isolated
+from .host import Setting, isolated, side_by_side
 from .rows import Row, row
 
 ROUNDS = 3
@@ -73,7 +73,8 @@ def times(setting: Setting) -> Row:
 
 def _memory(setting: Setting) -> list[Row]:
     path = synthetic.write(jobs.QWEN3_4B, setting.model_file("text_encoders", "encoder"))
-    (expected, on_mlx, ours), *peers = (isolated("encoder.peak", setting, name, path) for name in ENCODERS)
+    *lighter, heaviest = (("encoder.peak", name, path) for name in ENCODERS)  # core needs the memory to itself
+    (expected, on_mlx, ours), *peers = side_by_side(setting, *lighter) + side_by_side(setting, heaviest)
     error = max(measure.agreement("a peer's encoder", states, expected, "bfloat16") for states, _, _ in peers)
     mflux, core = (process for _, _, process in peers)
     ratio = ours / min(mflux, core)
