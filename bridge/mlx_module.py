@@ -15,13 +15,13 @@ from comfy.patcher_extension import CallbacksMP
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.memory import Plan, weight_bytes
-from ..errors import QwenBridgeError
+from ..errors import USE_TORCH, QwenBridgeError
 from .patch_checks import CheckedPatches
 from .patches import EnginePatches
 
 
 def refuse(what: str, alternative: str = "Remove it") -> NoReturn:
-    raise QwenBridgeError(f"{what} cannot reach a model on MLX. {alternative}, or set the loader's engine to torch.")
+    raise QwenBridgeError(f"{what} cannot reach a model on MLX. {alternative}, or {USE_TORCH}.")
 
 
 class MlxModule(torch.nn.Module):
