@@ -1,4 +1,4 @@
-"""Nodes that let tests put tensors into a running server and take them out. They stand in for nothing."""
+"""Nodes that let tests put tensors into a running server and take them out, and two that only a newer ComfyUI has."""
 
 import time
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from . import blas  # noqa: F401
+from .qwen_image_21 import QwenImage21Cache, TextEncodeQwenImage21
 
 
 def _read(name):
@@ -92,4 +93,6 @@ class ProbeWait:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeLoad, ProbeSave, ProbeMemory, ProbeWait)}
+# ComfyUI lets no pack replace a node of its own, so one that has the last two keeps the real ones.
+NODES = (ProbeLoad, ProbeSave, ProbeMemory, ProbeWait, TextEncodeQwenImage21, QwenImage21Cache)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}
