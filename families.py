@@ -1,6 +1,7 @@
 """What sets each model family apart, as one table, and the limits that hold for all of them."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Literal
 
 from .errors import QwenBridgeError
@@ -20,6 +21,7 @@ VISION_END_ID = 151653
 IMAGE_PAD_ID = 151655
 TIMESTEP_ID = 151673  # HiDream-O1's <|tms_token|>
 
+_EXTENSION = ".safetensors"
 _USER_TURN = "<|im_start|>user\n"
 _ASSISTANT_TURN = "<|im_end|>\n<|im_start|>assistant\n"
 _VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -64,6 +66,13 @@ class Family:
     reserve_bytes: int  # what quantize=auto leaves free beside the weights, for a picture of the usual size
     official_encoders: tuple[tuple[int, str], ...] = ()  # hidden width, file name
     official_vae: str | None = None  # None for a model that works on pixels
+    vae_has_alpha: bool = False
+    bf16_files: tuple[str, ...] = ()  # the official unquantised models and encoders, without their extension
+    clip_type: str | None = None  # the `type` with which Load CLIP loads its encoder
+
+    def bf16_file(self, name: str) -> str:
+        """The official unquantised file whose name is the most like `name`."""
+        return get_close_matches(name.lower().removesuffix(_EXTENSION), self.bf16_files, n=1, cutoff=0)[0] + _EXTENSION
 
     def check_size(self, width: int, height: int, step: int) -> None:
         """Refuse a picture past the limit, or with a side that is no multiple of `step`."""
@@ -95,6 +104,7 @@ HIDREAM_O1 = Family(
     token_side=32,
     trained_sizes=((2048, 2048), *_both_ways((2304, 1728), (2560, 1440), (2496, 1664), (3104, 1312), (2304, 1792))),
     reserve_bytes=2_500_000_000,
+    bf16_files=("hidream_o1_image_bf16",),
 )
 Z_IMAGE = Family(
     name="z_image",
@@ -112,6 +122,8 @@ Z_IMAGE = Family(
     reserve_bytes=3_000_000_000,
     official_encoders=((2560, "qwen_3_4b.safetensors"),),
     official_vae="ae.safetensors",
+    bf16_files=("z_image_turbo_bf16", "z_image_bf16", "qwen_3_4b"),
+    clip_type="lumina2",
 )
 FLUX2_KLEIN = Family(
     name="flux2_klein",
@@ -129,6 +141,12 @@ FLUX2_KLEIN = Family(
     reserve_bytes=3_000_000_000,
     official_encoders=((2560, "qwen_3_4b.safetensors"), (4096, "qwen_3_8b_fp8mixed.safetensors")),
     official_vae="flux2-vae.safetensors",
+    bf16_files=(
+        *(f"flux-2-klein-{variant}" for variant in ("4b", "base-4b", "9b", "base-9b", "9b-kv")),
+        "qwen_3_4b",
+        "qwen_3_8b",
+    ),
+    clip_type="flux2",
 )
 QWEN_IMAGE_21 = Family(
     name="qwen_image_21",
@@ -152,6 +170,9 @@ QWEN_IMAGE_21 = Family(
     reserve_bytes=3_500_000_000,
     official_encoders=((4096, "qwen3vl_8b_int8_convrot.safetensors"),),
     official_vae="qwen_image_2.1_vae_bf16.safetensors",
+    vae_has_alpha=True,
+    bf16_files=("qwen_image_2.1_bf16", "qwen_image_2.1_turbo_bf16", "qwen3vl_8b_bf16"),
+    clip_type="qwen_image",
 )
 
 FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21)}

@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.memory import QUANTIZE_BITS, Plan, gigabytes, weight_bytes
-from ..errors import QwenBridgeError
+from ..errors import IN_THE_LOADER, QwenBridgeError
 from ..notices import notify
 from . import machine
 
@@ -62,7 +62,7 @@ def fitting_setting(plan: Plan, need: Callable[[Plan], int]) -> str | None:
         for quantize in QUANTIZE_BITS:
             if (size := need(Plan(precision, quantize))) <= budget:
                 also = "" if precision == plan.precision else f" and precision to {precision}"
-                return f"Set quantize to {quantize}{also} in the loader, which needs {gigabytes(size)}."
+                return f"Set quantize to {quantize}{also} {IN_THE_LOADER}, which needs {gigabytes(size)}."
     return None
 
 

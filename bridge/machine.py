@@ -7,12 +7,16 @@ import platform
 import sys
 from typing import NamedTuple
 
+import comfy.model_management
 import psutil
+import torch
 
+from ..checkpoints.architecture import Role
 from ..errors import QwenBridgeError
 
 ENGINES = ("auto", "mlx", "torch")
 BUDGET_VARIABLE = "QWENBRIDGE_MEMORY_GB"
+_DEVICE_FUNCTIONS = {"diffusion model": "get_torch_device", "text encoder": "text_encoder_device", "VAE": "vae_device"}
 
 
 class Engine(NamedTuple):
@@ -26,6 +30,24 @@ class Engine(NamedTuple):
 def identity() -> tuple[str, str, str]:
     """The system, the processor that Python was built for, and the kernel's version line."""
     return platform.system(), platform.machine(), platform.version()
+
+
+def is_apple_silicon() -> bool:
+    return identity()[:2] == ("Darwin", "arm64")
+
+
+def torch_device(role: Role) -> torch.device:
+    """Where ComfyUI would run such a model on torch."""
+    return getattr(comfy.model_management, _DEVICE_FUNCTIONS[role])()
+
+
+def fp8_problem(device: torch.device) -> str | None:
+    """What keeps torch from using fp8 numbers there, if anything. MPS has lacked them in most of its versions."""
+    try:
+        torch.zeros(1, dtype=torch.float8_e4m3fn).to(device).float()
+    except (RuntimeError, TypeError) as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def mlx_problem() -> str | None:
@@ -42,13 +64,19 @@ def choose_engine(wanted: str) -> Engine:
         raise QwenBridgeError(f"There is no engine {wanted!r}. Choose one of: {', '.join(ENGINES)}.")
     if wanted == "torch":
         return torch_because("The loader's engine is set to torch; set it to auto for MLX.")
-    if wanted == "auto" and identity()[:2] != ("Darwin", "arm64"):
+    if wanted == "auto" and not is_apple_silicon():
         return torch_because("")
-    if (problem := mlx_problem()) is None:
+    if mlx_problem() is None:
         return Engine("mlx")
     if wanted == "auto":
         return torch_because("")
-    raise QwenBridgeError(f"engine is mlx, but {_obstacle() or _missing_mlx(problem)} Or set engine to auto.")
+    raise QwenBridgeError(f"engine is mlx, but {mlx_obstacle()} Or set engine to auto.")
+
+
+def mlx_obstacle() -> str | None:
+    """Why MLX cannot be used, with the remedy."""
+    problem = mlx_problem()
+    return None if problem is None else _obstacle() or _missing_mlx(problem)
 
 
 def torch_because(reason: str) -> Engine:

@@ -44,7 +44,9 @@ def origin_of(model: ModelPatcher) -> Origin:
     if bridge is None:
         titles = ", ".join(bridge.family.title for bridge in BRIDGES.values())
         raise QwenBridgeError(f"This model ({type(model.model).__name__}) is none of {titles}. Use KSampler for it.")
-    engine = machine.torch_because("The model is from a stock loader; load it with QwenBridge Loader for MLX.")
+    engine = machine.torch_because(
+        'The model is from a stock loader. For MLX, turn on "Run stock loaders on MLX" in Settings > QwenBridge.'
+    )
     text_width = config.get("cap_feat_dim") or config.get("context_in_dim") or 1
     path = _stock_file(model)
     metadata = read_header(path).metadata if path and path.suffix == ".safetensors" else {}

@@ -23,6 +23,7 @@ from ..encoders.passthrough import id_extras
 from ..errors import QwenBridgeError
 from ..families import FLUX2_KLEIN, QWEN_IMAGE_21, Z_IMAGE, Family
 from ..notices import notify
+from . import machine
 from .family import Bridge
 from .generation import require_head
 from .guard import add_guard
@@ -43,6 +44,15 @@ def require_family(family: Family) -> None:
         raise QwenBridgeError(
             f"This ComfyUI has no {family.title} for the torch engine. "
             f"Update ComfyUI to {_HANDED_OVER[family][1]} or newer, or set engine to mlx."
+        )
+
+
+def require_formats(checkpoint: Checkpoint[Any], family: Family) -> None:
+    device = machine.torch_device(checkpoint.architecture.role)
+    if checkpoint.has_fp8 and (problem := machine.fp8_problem(device)):
+        raise QwenBridgeError(
+            f"{checkpoint.name} holds fp8 numbers, which torch cannot use on {device.type} ({problem}). "
+            f"Set engine to mlx, or use a bf16 file such as {family.bf16_file(checkpoint.name)}."
         )
 
 
@@ -107,6 +117,15 @@ def load_clip(
     clip.cond_stage_model.checkpoint = checkpoint
     _checking(clip.patcher)
     return clip
+
+
+def load_vae(checkpoint: Checkpoint[Any], device: torch.device | None = None) -> comfy.sd.VAE:
+    path = str(checkpoint.header.path)
+    tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+    vae = comfy.sd.VAE(tensors, device=device, metadata=metadata)
+    vae.throw_exception_if_invalid()
+    vae.patcher.cached_patcher_init = (comfy.sd.load_vae_patcher, (path, metadata, device))
+    return vae
 
 
 def _encoder_patcher(

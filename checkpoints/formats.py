@@ -23,6 +23,7 @@ class Format:
     packed_group: int = 0  # inputs per scale where MLX multiplies by the bytes as they are; 0 where it cannot
     tiled_scale_group: int = 0  # inputs per block scale, where those are tiled; the weight is padded to a multiple
     always_rotated: bool = False
+    has_fp8: bool = False  # in its weights or its scales
 
     @property
     def is_dense(self) -> bool:
@@ -38,10 +39,12 @@ FORMATS = {
         Format("float32", 32, ("F32",)),
         Format("bfloat16", 16, ("BF16",)),
         Format("float16", 16, ("F16",)),
-        Format("float8_e4m3fn", 8, _E4M3, packed_group=32),
-        Format("float8_e5m2", 8, ("F8_E5M2", "U8")),
-        Format("mxfp8", 8, _E4M3, _SCALE, factor="", packed_group=32, tiled_scale_group=32),
-        Format("nvfp4", 4, ("U8",), (*_SCALE, "weight_scale_2"), "weight_scale_2", 16, tiled_scale_group=16),
+        Format("float8_e4m3fn", 8, _E4M3, packed_group=32, has_fp8=True),
+        Format("float8_e5m2", 8, ("F8_E5M2", "U8"), has_fp8=True),
+        Format("mxfp8", 8, _E4M3, _SCALE, factor="", packed_group=32, tiled_scale_group=32, has_fp8=True),
+        Format(
+            "nvfp4", 4, ("U8",), (*_SCALE, "weight_scale_2"), "weight_scale_2", 16, tiled_scale_group=16, has_fp8=True
+        ),
         Format("int8_tensorwise", 8, ("I8",), _SCALE, packed_group=128),
         Format("convrot_w4a4", 4, _NIBBLES, _SCALE, packed_group=128, always_rotated=True),
         Format("asym_w4a8_int8", 4, _NIBBLES, ("weight_s_rel", "weight_s_channel"), factor="", always_rotated=True),

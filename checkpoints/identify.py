@@ -14,7 +14,7 @@ from .architecture import Architecture, translate
 from .flux2_klein import Flux2Klein
 from .flux_vae import FluxVae
 from .formats import Stored, described_layers, is_companion, stored_tensor, unreadable
-from .header import Header, Shape, read_header
+from .header import Header, Shape, file_stamp, read_header
 from .hidream_o1 import HiDreamO1
 from .lookalikes import lookalike
 from .qwen import TextEncoder
@@ -33,6 +33,7 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
     QwenImage21Vae,
 )
 PREFIXES = ("model.diffusion_model.", "diffusion_model.", "", "model.", "model.model.", "net.")
+_CONFIG = "config.json"
 
 A = TypeVar("A", bound=Architecture, covariant=True)
 
@@ -60,6 +61,11 @@ class Checkpoint(Generic[A]):
 
     def shape(self, name: str) -> Shape:
         return _joined_shape(self.tensors[name])
+
+    @property
+    def has_fp8(self) -> bool:
+        """In its weights, or in their block scales."""
+        return any(part.format.has_fp8 for parts in self.tensors.values() for part in parts)
 
     def formats(self) -> Counter[str]:
         """How many matrices are in each number format."""
@@ -176,9 +182,14 @@ def _without_padding(parts: tuple[Stored, ...], shape: Shape) -> tuple[Stored, .
     return parts
 
 
+def checkpoint_stamp(path: Path) -> tuple[tuple[int, int], ...]:
+    """Changes whenever `open_checkpoint` could find something else."""
+    return tuple(file_stamp(each) for each in (path, path.with_name(_CONFIG)) if each.is_file())
+
+
 def _config(header: Header) -> Mapping[str, Any]:
     """The Qwen3-VL config.json beside the file, if there is one."""
-    path = header.path.with_name("config.json")
+    path = header.path.with_name(_CONFIG)
     try:
         config = json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:

@@ -1,8 +1,10 @@
 """The nodes, one to a file: a schema, then a call."""
 
 from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
 
 from .. import notices
+from ..switch.hook import install_switch
 from .base import send_from_running_node
 from .encode import Encode
 from .enhance import Enhance
@@ -11,13 +13,17 @@ from .inspect import Inspect
 from .layout import LayoutBoxes
 from .loader import Loader
 from .lora import Lora
+from .model_loader import ModelLoader
 from .sampler import Sampler
 from .text_encoder_loader import TextEncoderLoader
 from .tokenizer import Tokenizer
+from .vae_loader import VaeLoader
 
 NODES: list[type[io.ComfyNode]] = [
     Loader,
+    ModelLoader,
     TextEncoderLoader,
+    VaeLoader,
     Tokenizer,
     Lora,
     Encode,
@@ -32,6 +38,8 @@ NODES: list[type[io.ComfyNode]] = [
 class QwenBridgeExtension(ComfyExtension):
     async def on_load(self) -> None:
         notices.listeners.append(lambda text: send_from_running_node("qwenbridge.notice", text=text))
+        if server := getattr(PromptServer, "instance", None):
+            install_switch(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return NODES

@@ -1,9 +1,10 @@
-"""The three settings that both loaders have."""
+"""The settings that the loaders share."""
 
 from comfy_api.latest import io
 
 from ..bridge.budget import PRECISIONS, QUANTIZE_CHOICES
 from ..bridge.machine import ENGINES
+from ..bridge.rgb_vae import VAE_CHANNELS
 
 
 def engine_inputs() -> list[io.Combo.Input]:
@@ -25,3 +26,13 @@ def engine_inputs() -> list[io.Combo.Input]:
             tooltip="The number type for the arithmetic. On MLX auto is bfloat16; try float16 on an M1 or M2.",
         ),
     ]
+
+
+def vae_channels_input() -> io.Combo.Input:
+    return io.Combo.Input(
+        "vae_channels",
+        options=list(VAE_CHANNELS),
+        optional=True,
+        tooltip="For a VAE that decodes transparency: rgba keeps it, and rgb lays the picture over white, "
+        "as upscalers, detailers and stitchers need. Other VAEs always give RGB.",
+    )

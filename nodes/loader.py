@@ -8,7 +8,7 @@ from .. import demo
 from ..bridge.loading import load
 from ..bridge.model_files import MODELS, NONE, TEXT_ENCODERS, VAES
 from .base import CATEGORY, Node
-from .engine_inputs import engine_inputs
+from .engine_inputs import engine_inputs, vae_channels_input
 
 _VAE_OUTPUT = 2
 
@@ -39,6 +39,7 @@ class Loader(Node):
                     "vae_name", options=[NONE, *VAES.names()], tooltip="A file in models/vae. HiDream-O1 needs none."
                 ),
                 *engine_inputs(),
+                vae_channels_input(),
             ],
             outputs=[
                 io.Model.Output(tooltip="For QwenBridge Sampler or any stock sampler."),

@@ -64,7 +64,7 @@ def test_a_stock_model_runs_on_torch_and_a_mac_is_told_how_to_get_mlx(monkeypatc
     ours, clip, _ = calls.load(klein, "torch")
     prompts = calls.encode(clip)
     shown = calls.shown(calls.sample, stock, prompts)
-    assert "Engine: torch. The model is from a stock loader; load it with QwenBridge Loader for MLX." in shown
+    assert 'Engine: torch. The model is from a stock loader. For MLX, turn on "Run stock loaders on MLX"' in shown
     assert "Recipe: flux2_klein_distilled" in shown
     assert relative_error(calls.sample(stock, prompts), calls.sample(ours, prompts)) < 1e-5
 

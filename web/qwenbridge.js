@@ -2,8 +2,9 @@
 
 import { app } from "../../scripts/app.js";
 import { element, Panel } from "./panel.js";
-import { activeTab, onJobEvent } from "./tabs.js";
-import { errorView, noticesView, replyView, reportView } from "./views.js";
+import { STOCK_LOADERS, toast } from "./switch.js";
+import { activeTab, onJobEvent, onQueueEvent } from "./tabs.js";
+import { errorView, noticesView, replyView, reportView, verdictView } from "./views.js";
 
 // These nodes exist to show something, so their panel is there from the start and takes the spare room.
 const DISPLAYS = {
@@ -14,6 +15,9 @@ const DISPLAYS = {
 const panels = new WeakMap(); // by node
 // By tab, then by a running node's id. Coming back to a tab makes its nodes anew, so this outlives them.
 const states = new WeakMap();
+
+// The same for what the switch said of each stock loader when Run was last pressed.
+const verdicts = new WeakMap();
 
 const isOurs = (type) => type?.startsWith("QwenBridge");
 
@@ -27,8 +31,10 @@ function runningNode(id) {
 function draw(id, { output, reply, notices = [], error, stopped }) {
   const node = runningNode(id);
   if (!node) return;
-  const ours = (isOurs(node.comfyClass) && output) || {};
+  const ours = ((isOurs(node.comfyClass) || STOCK_LOADERS.includes(node.comfyClass)) && output) || {};
+  const verdict = verdicts.get(activeTab())?.[id];
   const views = [
+    ...(verdict ? [verdictView(verdict)] : []),
     ...(ours.qwenbridge_report ?? []).map((report) => reportView(JSON.parse(report))),
     ...(ours.qwenbridge_stream ?? (reply ? [reply] : [])).map(replyView),
     ...(error ? [errorView(error)] : noticesView([...notices, ...(ours.text ?? [])])),
@@ -45,6 +51,18 @@ function update(tab, nodeId, change) {
   if (tab === activeTab()) draw(id, nodes.get(id));
 }
 
+/** Replace a tab's verdicts. What a loader said under another verdict came from another engine. */
+function judge(tab, loaders) {
+  const before = verdicts.get(tab) ?? {};
+  verdicts.set(tab, loaders);
+  for (const id of Object.keys({ ...before, ...loaders })) {
+    if (before[id]?.text === loaders[id]?.text) continue;
+    update(tab, id, () => ({}));
+    // Nobody sees the panel of a node in a closed subgraph.
+    if (loaders[id]?.is_warning && id.includes(":")) toast("warn", loaders[id].title, loaders[id].text);
+  }
+}
+
 app.registerExtension({
   name: "QwenBridge",
 
@@ -52,6 +70,7 @@ app.registerExtension({
     const href = new URL("qwenbridge.css", import.meta.url).href;
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
 
+    onQueueEvent("qwenbridge.switch", (tab, { loaders }) => judge(tab, loaders));
     // What an earlier run said no longer holds once the node runs again.
     onJobEvent("executing", (tab, id) => id && update(tab, id, () => ({})));
     onJobEvent("executed", (tab, { node, output }) => update(tab, node, ({ notices }) => ({ notices, output })));

@@ -16,6 +16,11 @@ api.addEventListener("execution_start", ({ detail }) => {
     .then((job) => queuedFrom.get(job.workflow_id), console.error);
 });
 
+/** Calls `handle` with the tab and the detail of an event about a graph that has just been queued. */
+export function onQueueEvent(type, handle) {
+  api.addEventListener(type, ({ detail }) => handle(queuedFrom.get(detail.workflow_id) ?? activeTab(), detail));
+}
+
 /** Calls `handle` with the tab and the event's detail. A job from before the page loaded counts as the active tab's. */
 export function onJobEvent(type, handle) {
   api.addEventListener(type, ({ detail }) => runningTab.then((tab) => handle(tab ?? activeTab(), detail)));

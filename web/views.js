@@ -9,6 +9,8 @@ const paragraph = (className, text) => element("p", className, [text]);
 
 export const noticesView = (notices) => notices.map((notice) => paragraph("qwenbridge-notice", notice));
 
+export const verdictView = ({ text, is_warning }) => paragraph(is_warning ? "qwenbridge-note" : "qwenbridge-quiet", text);
+
 export const errorView = (message) => paragraph("qwenbridge-error", message.trim());
 
 export function replyView({ prompt, reasoning }) {

@@ -1,9 +1,11 @@
 """Nodes that let tests put tensors into a running server and take them out, and two that only a newer ComfyUI has."""
 
+import sys
 import time
 from pathlib import Path
 
 import folder_paths
+import nodes
 import numpy as np
 import torch
 
@@ -76,6 +78,39 @@ class ProbeMemory:
         return {"ui": {"bytes": [mx.get_active_memory(), mx.get_cache_memory()]}}
 
 
+class ProbeMachine:
+    """Tells the pack that it runs on this system and processor, from now on."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {name: ("STRING", {}) for name in ("system", "processor", "kernel", "name")}}
+
+    def run(self, system, processor, kernel, name):
+        pack = nodes.NODE_CLASS_MAPPINGS["QwenBridgeLoader"].__module__.removesuffix(".nodes.loader")
+        sys.modules[f"{pack}.bridge.machine"].identity = lambda: (system, processor, kernel)
+        return ()
+
+
+class ProbePatch:
+    """Patches a model's blocks as another pack might, to no effect."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {})}}
+
+    def run(self, model):
+        patched = model.clone()
+        patched.set_model_post_input_patch(lambda values: values)
+        return (patched,)
+
+
 class ProbeWait:
     """Holds up the queue for as long as a file lies in the input folder."""
 
@@ -94,5 +129,14 @@ class ProbeWait:
 
 
 # ComfyUI lets no pack replace a node of its own, so one that has the last two keeps the real ones.
-NODES = (ProbeLoad, ProbeSave, ProbeMemory, ProbeWait, TextEncodeQwenImage21, QwenImage21Cache)
+NODES = (
+    ProbeLoad,
+    ProbeSave,
+    ProbeMemory,
+    ProbeMachine,
+    ProbePatch,
+    ProbeWait,
+    TextEncodeQwenImage21,
+    QwenImage21Cache,
+)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

@@ -16,7 +16,7 @@ GROWING = "COMFY_AUTOGROW_V3"
 # Width and height that hold a node and its usual notices in both renderers. Nodes 2.0 needs the more room.
 USUAL_SIZE = (340, 300)
 SIZES = {
-    "QwenBridgeLoader": (400, 390),
+    "QwenBridgeLoader": (400, 420),
     "QwenBridgeTokenizer": (280, 90),
     "QwenBridgeLora": (300, 260),
     "QwenBridgeEncode": (340, 380),

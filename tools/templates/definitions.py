@@ -24,9 +24,8 @@ class Model:
     remark: str = ""
 
     def loader(self) -> Node:
-        return Node(
-            "QwenBridgeLoader", dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
-        )
+        names = dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
+        return Node("QwenBridgeLoader", names, vae_channels="rgb")
 
     def canvas(self) -> Node:
         return Node("EmptyLatentImage", width=self.side, height=self.side)

@@ -1,0 +1,213 @@
+"""Which stock loaders move to MLX: a pure function of a graph and its files' headers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from ..bridge.companions import encoder_fits, vae_family
+from ..bridge.model_files import NONE
+from ..bridge.rgb_vae import RGB, RGBA
+from ..checkpoints.architecture import Architecture, Denoiser, Role
+from ..errors import TORCH_MARK
+from ..families import FAMILIES, Family
+from .files import ModelFile
+from .graph import ApiGraph, Graph, NodeType, Use, is_link, is_node, is_well_formed, title_of
+from .refused_nodes import REFUSED_NODES
+from .rgb_nodes import DROPS_ALPHA, needs_rgb
+from .settings import Settings
+
+
+class Loader(NamedTuple):
+    role: Role
+    file_input: str
+    folders: tuple[str, ...]
+    required: tuple[str, ...] = ()  # beside the file
+    torch_options: tuple[str, ...] = ()  # inputs that mean nothing to MLX, and nothing at all when they are "default"
+
+
+STOCK_LOADERS = {
+    "UNETLoader": Loader("diffusion model", "unet_name", ("diffusion_models",), ("weight_dtype",), ("weight_dtype",)),
+    "CheckpointLoaderSimple": Loader("diffusion model", "ckpt_name", ("checkpoints",)),
+    "CLIPLoader": Loader("text encoder", "clip_name", ("text_encoders",), ("type",), ("device",)),
+    "VAELoader": Loader("VAE", "vae_name", ("vae",)),
+}
+# The pack's own stay as they are, but they tell the family of the encoder that feeds them.
+_MODEL_LOADERS = {name: loader for name, loader in STOCK_LOADERS.items() if loader.role == "diffusion model"} | {
+    name: Loader("diffusion model", "model_name", ("diffusion_models", "checkpoints"))
+    for name in ("QwenBridgeLoader", "QwenBridgeModelLoader")
+}
+
+LookUp = Callable[[str, str], ModelFile]  # from a model folder and a name in it
+
+
+class Verdict(NamedTuple):
+    text: str  # for the loader to show
+    stand_in: dict[str, Any] | None = None  # the node that takes its place
+    is_ours: bool = True  # whether MLX could run the file, were it not for the reason given
+    mac_caution: str = ""  # to follow the text where torch runs on MPS
+
+
+@dataclass(frozen=True)
+class Decision:
+    graph: Any  # the one given, where nothing moves
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by the id of each stock loader
+
+    @property
+    def moved(self) -> list[str]:
+        return [node_id for node_id, verdict in self.verdicts.items() if verdict.stand_in]
+
+
+def decide(nodes: Any, node_type: Callable[[str], NodeType], look_up: LookUp, settings: Settings) -> Decision:
+    """`nodes` is whatever a client sent as its graph, and is never changed."""
+    entries = nodes.items() if isinstance(nodes, dict) else ()
+    loaders = [node_id for node_id, node in entries if is_node(node) and node["class_type"] in STOCK_LOADERS]
+    if not loaders or not is_well_formed(nodes):
+        return Decision(nodes, dict.fromkeys(loaders, stays("the graph has a broken node, a loose link or a loop.")))
+    judge = _Judge(Graph(nodes, cache(node_type)), cache(look_up), settings)
+    verdicts = {node_id: judge.verdict(node_id) for node_id in loaders}
+    stand_ins: ApiGraph = {
+        node_id: nodes[node_id] | verdict.stand_in for node_id, verdict in verdicts.items() if verdict.stand_in
+    }
+    return Decision(nodes | stand_ins if stand_ins else nodes, verdicts)
+
+
+def stays(reason: str, is_ours: bool = True) -> Verdict:
+    return Verdict(f"Stays on torch: {reason}", is_ours=is_ours)
+
+
+def _mac_caution(file: ModelFile) -> str:
+    if not (file.has_fp8 and isinstance(file.architecture, Denoiser)):
+        return ""
+    bf16 = file.architecture.family.bf16_file(file.name)
+    return f" torch is reported to fail on fp8 files on a Mac. If it does, use a bf16 file such as {bf16}."
+
+
+class _Judge:
+    def __init__(self, graph: Graph, look_up: LookUp, settings: Settings) -> None:
+        self.graph, self.look_up = graph, look_up
+        self.quantize, self.precision = settings.quantize, settings.precision
+
+    def verdict(self, node_id: str) -> Verdict:
+        loader, inputs = STOCK_LOADERS[self.graph.type_of(node_id)], self.graph.nodes[node_id]["inputs"]
+        if missing := [name for name in (loader.file_input, *loader.required) if name not in inputs]:
+            return stays(f"it has no {missing[0]}.", is_ours=False)
+        file = self._file(node_id, loader)
+        if file.architecture is None:
+            return stays(file.problem, is_ours=not file.is_foreign)
+        if file.architecture.role != loader.role:
+            return stays(f"{file.name} is {file.architecture.title}, not a {loader.role}.", is_ours=False)
+        judges = {"diffusion model": self._model, "text encoder": self._encoder, "VAE": self._vae}
+        if TORCH_MARK in title_of(self.graph.nodes[node_id]).lower():
+            verdict = stays(f"its title has {TORCH_MARK}.")
+        else:
+            verdict = judges[loader.role](node_id, file.name, file.architecture)
+        if verdict.stand_in is None:
+            return verdict._replace(mac_caution=_mac_caution(file))
+        unused = [name for name in loader.torch_options if inputs.get(name, "default") != "default"]
+        return verdict._replace(text=verdict.text + "".join(f" {name} has no effect on MLX." for name in unused))
+
+    def _model(self, node_id: str, name: str, model: Any) -> Verdict:
+        family: Family = model.family
+        uses = self._model_uses[node_id]
+        reached = {use.node for use in uses}
+        by_conditioning = (source for source, meets in self._refused_conditioning.items() if reached & meets)
+        for refused in (*self._passed_through(uses), *by_conditioning):
+            if family.name not in REFUSED_NODES[self.graph.type_of(refused)].except_families:
+                return self._refused(refused)
+        if self.graph.outputs(node_id) == ("MODEL",):
+            return self._moves("QwenBridgeModelLoader", model_name=name, quantize=self.quantize)
+        if family.encoder is not None and self.graph.used_outputs(node_id) - {0}:
+            return stays(f"QwenBridge does not read a text encoder or VAE from inside {name}.")
+        files = {"model_name": name, "text_encoder_name": NONE, "vae_name": NONE}
+        return self._moves("QwenBridgeLoader", **files, quantize=self.quantize)
+
+    def _encoder(self, node_id: str, name: str, encoder: Architecture) -> Verdict:
+        if refused := next(self._passed_through(self.graph.follow(node_id, ("CLIP",))), None):
+            return self._refused(refused)
+        reached = {use.node for use in self.graph.follow(node_id, ("CLIP", "CONDITIONING"))}
+        fed = [
+            self._models[loader] for loader, uses in self._model_uses.items() if any(u.node in reached for u in uses)
+        ]
+        if foreign := next((file for file in fed if file.is_foreign), None):
+            return stays(f"it feeds another model. {foreign.problem}", is_ours=False)
+
+        clip_type = self.graph.nodes[node_id]["inputs"]["type"]
+        widths = {each.family: each.text_width for file in fed if isinstance(each := file.architecture, Denoiser)}
+        by_type = (family for family in widths or FAMILIES.values() if family.clip_type == clip_type)
+        family = next(iter(widths)) if len(widths) == 1 else next(by_type, None)
+        if family is None:
+            return stays("neither the model that it feeds nor its type tells one of QwenBridge's families.", False)
+        if not encoder_fits(encoder, family, widths.get(family)):
+            return stays(f"{name} is {encoder.title}, which this {family.title} model does not take.", bool(widths))
+        inputs = {"text_encoder_name": name, "family": family.name, "quantize": self.quantize}
+        return self._moves("QwenBridgeTextEncoderLoader", **inputs)
+
+    def _vae(self, node_id: str, name: str, vae: Architecture) -> Verdict:
+        if (family := vae_family(vae)) is None:
+            return stays(f"{name} is {vae.title}.", is_ours=False)
+        # Z-Image and klein share their VAEs with other models.
+        models = self._models.values()
+        is_needed = any(getattr(file.architecture, "family", None) == family for file in models)
+        if not is_needed and any(file.is_foreign for file in models):
+            return stays(f"this workflow has no {family.title} model.", is_ours=False)
+        reader = self._rgb_reader(node_id) if family.vae_has_alpha else None
+        verdict = self._moves("QwenBridgeVaeLoader", vae_name=name, vae_channels=RGBA if reader is None else RGB)
+        remark = "" if reader is None else f" It decodes to RGB over white, which {self._named(reader)} needs."
+        return verdict._replace(text=verdict.text + remark)
+
+    def _moves(self, node_type: str, **inputs: str) -> Verdict:
+        stand_in = {"class_type": node_type, "inputs": inputs | {"engine": "mlx", "precision": self.precision}}
+        return Verdict("Loaded by QwenBridge, as Settings > QwenBridge says.", stand_in)
+
+    def _refused(self, node_id: str) -> Verdict:
+        return stays(f"{self._named(node_id)} cannot reach a model on MLX.")
+
+    def _named(self, node_id: str) -> str:
+        return f"{self.graph.type_of(node_id)} (node {node_id})"
+
+    def _file(self, node_id: str, loader: Loader) -> ModelFile:
+        name = self.graph.nodes[node_id]["inputs"].get(loader.file_input)
+        if not isinstance(name, str):
+            return ModelFile(
+                "", problem=f"{loader.file_input} {'arrives by a link' if is_link(name) else 'is no name'}."
+            )
+        files = [self.look_up(folder, name) for folder in loader.folders]
+        return next((file for file in files if file.architecture), files[0])
+
+    @cached_property
+    def _models(self) -> dict[str, ModelFile]:
+        """The file of each loader of a diffusion model."""
+        loaders = {node_id: _MODEL_LOADERS.get(self.graph.type_of(node_id)) for node_id in self.graph.nodes}
+        return {node_id: self._file(node_id, loader) for node_id, loader in loaders.items() if loader}
+
+    @cached_property
+    def _model_uses(self) -> dict[str, list[Use]]:
+        return {node_id: self.graph.follow(node_id, ("MODEL",)) for node_id in self._models}
+
+    @cached_property
+    def _refused_conditioning(self) -> dict[str, set[str]]:
+        """For each node that makes conditioning or hooks which MLX refuses, the nodes that those reach."""
+        return {
+            node_id: {use.node for use in self.graph.follow(node_id, ("CLIP", "CONDITIONING"))}
+            for node_id in self.graph.running
+            if self._is_refused(node_id) and REFUSED_NODES[self.graph.type_of(node_id)].by_conditioning
+        }
+
+    def _passed_through(self, uses: Sequence[Use]) -> Iterator[str]:
+        """The refused nodes among a model's or an encoder's uses."""
+        for node_id, name in uses:
+            if self._is_refused(node_id) and name in (REFUSED_NODES[self.graph.type_of(node_id)].inputs or (name,)):
+                yield node_id
+
+    def _is_refused(self, node_id: str) -> bool:
+        if (refusal := REFUSED_NODES.get(self.graph.type_of(node_id))) is None:
+            return False
+        inputs = self.graph.nodes[node_id]["inputs"]
+        return not any(inputs.get(name) == value for name, value in refusal.except_values.items())
+
+    def _rgb_reader(self, vae: str) -> str | None:
+        """A node that takes the VAE, or a picture that it decoded, and fails on alpha."""
+        users = list(dict.fromkeys(use.node for use in self.graph.follow(vae, ("VAE",))))
+        viewers = (use.node for user in users for use in self.graph.follow(user, ("IMAGE",), DROPS_ALPHA))
+        return next((node_id for node_id in (*users, *viewers) if needs_rgb(self.graph.type_of(node_id))), None)
