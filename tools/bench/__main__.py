@@ -44,6 +44,7 @@ GROUPS = {
     "loading": Group("memory for real-size files of Z-Image and Qwen-Image 2.1"),
     "overhead": Group("what ComfyUI and the bridge add to a step"),
     "inputs": Group("importing the pack, tokenizing, patchifying"),
+    "switch": Group("deciding which loaders of a queued graph move to MLX"),
     "scaling": Group("ten times the prompt, the references and the runs"),
     "writing": Group("the prompt enhancer's tokens a second, against mlx-lm"),
 }
