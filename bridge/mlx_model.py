@@ -1,7 +1,7 @@
 """An MLX denoiser as ComfyUI's MODEL. Only the forward pass is MLX; all around it stays ComfyUI's."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import comfy.model_management
 import numpy as np
@@ -14,13 +14,15 @@ from ..checkpoints.memory import Plan
 from .family import Bridge, Item, Options
 from .guard import add_guard, refuse_non_finite
 from .mlx_module import MlxModule, MlxPatcher, refuse
-from .mlx_run import refuse_patches, run_on_mlx
+from .mlx_options import mention_unknown, refuse_patches
+from .mlx_run import run_on_mlx
 
 if TYPE_CHECKING:
     from ..engine.runtime import Floats
 
 
 class MlxDenoiser(MlxModule):
+    path = "diffusion_model."
     dtype = torch.float32  # ComfyUI casts the inputs to this; the engine rounds them itself where it should
     default_ref_method = "index"
     working_bytes = 0  # of the admitted job
@@ -29,6 +31,8 @@ class MlxDenoiser(MlxModule):
         engine = importlib.import_module(f"..engine.{bridge.family.name}", __package__)
         super().__init__(engine.Model, checkpoint, plan)
         self.bridge = bridge
+        self.in_channels = bridge.family.latent_channels  # RenormCFG reads it
+        self.mentioned_options: set[str] = set()  # in this run
         for name in checkpoint.tensors if bridge.lists_parts else ():
             self._list_parts(name)
 
@@ -57,6 +61,10 @@ class MlxDenoiser(MlxModule):
         executor = WrapperExecutor.new_class_executor(self._forward, self, wrappers)
         return executor.execute(x, timesteps, context, transformer_options, **conds)
 
+    def forward_orig(self, *args: Any, **named: Any) -> NoReturn:
+        """Caching packs look this method of core's models up before they replace it, which is then refused."""
+        refuse("A node that calls diffusion_model.forward_orig")
+
     def _forward(
         self,
         x: torch.Tensor,
@@ -68,6 +76,7 @@ class MlxDenoiser(MlxModule):
         from ..engine.runtime import to_numpy
 
         refuse_patches(self.bridge, transformer_options)
+        mention_unknown(transformer_options, self.mentioned_options)
         if conds.get("control") is not None:
             refuse("ControlNet")
         references = [_floats(batch) for batch in conds.get("ref_latents") or ()]

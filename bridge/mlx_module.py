@@ -24,7 +24,38 @@ def refuse(what: str, alternative: str = "Remove it") -> NoReturn:
     raise QwenBridgeError(f"{what} cannot reach a model on MLX. {alternative}, or {USE_TORCH}.")
 
 
-class MlxModule(torch.nn.Module):
+class Placeholder(torch.nn.Module):
+    """Stands for a layer that MLX computes, so code that a node attaches to it would never run.
+
+    The assignment itself is refused. So the error shows on that node, and the model, which ComfyUI keeps for later
+    jobs, stays as it was.
+    """
+
+    path = ""  # from the top of the model, with a dot at the end
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if callable(value):  # a function, a layer or a class
+            refuse(f"A node that replaces {self.path}{name}")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        # Packs use `unittest.mock.patch`, which deletes a method that it could not set, and would raise its own error.
+        if callable(getattr(self, name, None)):
+            refuse(f"A node that replaces {self.path}{name}")
+        super().__delattr__(name)
+
+    def register_forward_hook(self, *args: Any, **options: Any) -> NoReturn:
+        refuse(f"A node that hooks {self.path}forward")
+
+    def register_forward_pre_hook(self, *args: Any, **options: Any) -> NoReturn:
+        refuse(f"A node that hooks {self.path}forward")
+
+
+class PlaceholderList(Placeholder, torch.nn.ModuleList):
+    pass
+
+
+class MlxModule(Placeholder):
     """Its parameters have the real names and shapes but no data, which is all that ComfyUI's LoRA loaders ask for."""
 
     streamed = False  # whether each weight is read for its use and dropped again
@@ -46,11 +77,13 @@ class MlxModule(torch.nn.Module):
             self._add_placeholder(nesting + name, torch.empty(checkpoint.shape(name), device="meta"))
 
     def _add_placeholder(self, name: str, tensor: torch.Tensor) -> None:
-        parent: torch.nn.Module = self
+        parent: Any = self
         parts = name.split(".")
         for part, following in pairwise(parts):
             if part not in parent._modules:
-                parent.add_module(part, torch.nn.ModuleList() if following.isdigit() else torch.nn.Module())
+                child = PlaceholderList() if following.isdigit() else Placeholder()
+                child.path = f"{parent.path}{part}."
+                parent.add_module(part, child)
             parent = parent.get_submodule(part)
         parent.register_parameter(parts[-1], torch.nn.Parameter(tensor, requires_grad=False))
 
@@ -136,10 +169,33 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
         return 0
 
     def add_object_patch(self, name: str, value: Any) -> None:
-        # FluxKVCache sets the reference method, and the klein bridge honours that node.
-        if name.startswith("diffusion_model") and name != "diffusion_model.default_ref_method":
-            refuse(f"A node that replaces {name}")
+        self._check_object_patch(name)
         super().add_object_patch(name, value)
+
+    def check_object_patches(self) -> None:
+        """Some packs write to `object_patches` themselves."""
+        for name in self.object_patches:
+            self._check_object_patch(name)
+
+    def _check_object_patch(self, name: str) -> None:
+        # FluxKVCache sets the reference method after its attention patch, by which the bridge honours or refuses it.
+        patches = self.model_options["transformer_options"].get("patches", {})
+        is_kv_cache = name == "diffusion_model.default_ref_method" and "attn1_patch" in patches
+        if name.partition(".")[0] == "diffusion_model" and not is_kv_cache:
+            refuse(f"A node that replaces {name}")
+
+    def patch_model(self, *args: Any, **options: Any) -> torch.nn.Module:
+        self.check_object_patches()  # a guider's second model is loaded without the checks before a run
+        return super().patch_model(*args, **options)
+
+    def clone(self, *args: Any, **options: Any) -> "MlxPatcher":
+        if options.get("force_deepcopy"):
+            refuse("Train LoRA, or another node that copies the weights,")
+        clone: MlxPatcher = super().clone(*args, **options)
+        return clone
+
+    def deepclone_multigpu(self, *args: Any, **options: Any) -> NoReturn:
+        refuse("A node that copies the weights to another device, such as MultiGPU CFG Split,")
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: Callable[..., Any]) -> None:
         if key == "torch.compile":
@@ -157,6 +213,12 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
 
     def get_key_patches(self, filter_prefix: str | None = None) -> NoReturn:
         refuse("A merge that reads this model's weights", "Make it the merge's first model")
+
+    def model_state_dict(self, filter_prefix: str | None = None) -> Any:
+        # Of core's callers, only LoRA extraction gives a prefix, and only it reads more than names and shapes.
+        if filter_prefix is not None:
+            refuse("Extract and Save Lora, or another node that reads weights,")
+        return super().model_state_dict()
 
     def model_state_dict_for_saving(self, *args: Any, **options: Any) -> NoReturn:
         refuse("A node that saves or reads weights")

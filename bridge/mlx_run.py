@@ -4,18 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import comfy.model_management
 import torch
 from comfy.patcher_extension import WrapperExecutor
 from comfy.samplers import CFGGuider
 
+from ..errors import USE_TORCH
 from ..notices import notify
 from . import machine
 from .admission import admit
-from .family import Bridge, Entry, Options
+from .family import Bridge, Entry
 from .mlx_module import MlxPatcher, refuse
+from .mlx_options import refuse_patches
 from .origin import origin_of
 
-# What nodes leave in a conditioning or in `transformer_options` for torch code to read, and what users know it as.
+# What nodes leave in a conditioning for torch code to read, and what users know it as.
 _REFUSED_EXTRAS = {
     "control": "ControlNet",
     "gligen": "GLIGEN",
@@ -23,22 +26,6 @@ _REFUSED_EXTRAS = {
     "unclip_conditioning": "CLIP vision conditioning",
     "reference_latents_text_embeds": "Z-Image Omni conditioning",
 }
-_REFUSED_OPTIONS = {"rope_options": "ScaleROPE", "optimized_attention_override": "A replacement for attention"}
-
-
-def refuse_patches(bridge: Bridge, options: Options) -> None:
-    """Called before a run and again at each forward, since some nodes add their patches only while guiding."""
-    for key, title in _REFUSED_OPTIONS.items():
-        if options.get(key) is not None:
-            refuse(title)
-    patches = [(place, patch) for place, listed in options.get("patches", {}).items() for patch in listed]
-    for replacements in options.get("patches_replace", {}).values():
-        patches += [("a replaced block", patch) for patch in replacements.values()]
-    for place, patch in patches:
-        if not bridge.honours(patch):
-            node = getattr(patch, "__qualname__", type(patch).__name__).partition(".")[0]
-            is_control = "control" in node.lower() or "cnet" in node.lower()
-            refuse(f"ControlNet ({node})" if is_control else f"The patch {node} ({place})")
 
 
 def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **named: Any) -> Any:
@@ -50,11 +37,15 @@ def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **nam
     bridge, options = origin_of(patcher).bridge, guider.model_options["transformer_options"]
     entries = _entries_in_use(guider)
     refuse_patches(bridge, options)
+    patcher.check_object_patches()
     _refuse_extras(bridge, entries)
     bridge.check_options(entries, options)
     if patcher.object_patches.get("manual_cast_dtype") is not None:
         notify("On MLX, ModelComputeDtype only rounds the inputs. The loader's precision sets the arithmetic.")
+    if patcher.load_device != comfy.model_management.get_torch_device():
+        notify(f"Select Model Device does not move a model on MLX. To run it on {patcher.load_device}, {USE_TORCH}.")
 
+    patcher.model.diffusion_model.mentioned_options.clear()
     patcher.model.diffusion_model.working_bytes = admit(patcher, bridge, entries, noise, options)
     try:
         return executor(noise, *args, **named)

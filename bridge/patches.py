@@ -10,7 +10,7 @@ import torch
 from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
 
 from ..checkpoints import Checkpoint
-from ..errors import QwenBridgeError
+from ..errors import USE_TORCH, QwenBridgeError
 from .patch_checks import product_shape
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def _of_rows(patch: CorePatch, rows: torch.Tensor, name: str) -> CorePatch:
         theirs = [_of_rows(CorePatch._make(other), rows, name) for other in others]
         return patch._replace(change=[(weight[rows], convert), *theirs])
     raise QwenBridgeError(
-        f"On MLX, {name} takes only a plain LoRA or a diff, and this one is another kind. Set engine to torch."
+        f"On MLX, {name} takes only a plain LoRA or a diff, and this one is another kind. Remove it, or {USE_TORCH}."
     )
 
 

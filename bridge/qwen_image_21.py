@@ -57,7 +57,7 @@ class QwenImage21Bridge(Bridge):
         if (dtype := options.get(_CACHE_OPTIONS, {}).get("dtype", "default")) != "default":
             notify(f"On MLX the prompt's cache stays in the model's precision, so its dtype {dtype} has no effect.")
         for entry in entries:
-            if method := entry.get("reference_latents_method"):
+            if (method := entry.get("reference_latents_method") or "index") != "index":
                 refuse(f"The reference method {method}")
 
     def footprint(
