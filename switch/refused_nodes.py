@@ -1,0 +1,53 @@
+"""The stock nodes that a model on MLX is known to refuse. The switch leaves a model on torch that meets one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Refusal:
+    inputs: tuple[str, ...] = ()  # where only some of the node's inputs refuse a model: those
+    # The node does not take the model. It makes conditioning or hooks, which are refused where they meet one.
+    by_conditioning: bool = False
+    except_families: tuple[str, ...] = ()  # whose MLX models do what the node asks
+    except_values: Mapping[str, Any] = field(default_factory=dict)  # inputs with which the node asks for nothing new
+
+
+_PATCHES_INSIDE_THE_MODEL = (
+    "AnimaLLLiteApply", "HyperTile", "HypernetworkLoader", "NAGuidance",
+    "PatchModelAddDownscale", "PerturbedAttentionGuidance", "QwenImage21FunControlNetApply",
+    "QwenImageDiffsynthControlnet", "SUPIRApply", "ScaleROPE", "SelfAttentionGuidance", "SkipLayerGuidanceDiT",
+    "SkipLayerGuidanceDiTSimple", "SkipLayerGuidanceSD3", "TomePatchModel", "USOStyleReference",
+    "WanInfiniteTalkToVideo", "ZImageFunControlnet",
+)  # fmt: skip
+_NEED_TORCH_LAYERS = ("LoraLoaderBypass", "LoraLoaderBypassModelOnly", "TorchCompileModel", "TrainLoraNode")
+_SAVE_WEIGHTS = ("CLIPSave", "CheckpointSave", "ImageOnlyCheckpointSave", "LoraSave", "ModelSave")
+# A merge reads the weights of its second input, and adds them to the first as patches.
+_MODEL_MERGES = (
+    "ModelMergeAdd", "ModelMergeAuraflow", "ModelMergeBlocks", "ModelMergeCosmos14B", "ModelMergeCosmos7B",
+    "ModelMergeCosmosPredict2_14B", "ModelMergeCosmosPredict2_2B", "ModelMergeFlux1", "ModelMergeKrea2",
+    "ModelMergeLTXV", "ModelMergeMochiPreview", "ModelMergeQwenImage", "ModelMergeSD1", "ModelMergeSD2",
+    "ModelMergeSD35_Large", "ModelMergeSD3_2B", "ModelMergeSDXL", "ModelMergeSimple", "ModelMergeSubtract",
+    "ModelMergeWAN2_1",
+)  # fmt: skip
+_CLIP_MERGES = ("CLIPMergeAdd", "CLIPMergeSimple", "CLIPMergeSubtract")
+_CONDITIONING = (
+    "ControlNetApply", "ControlNetApplyAdvanced", "ControlNetApplySD3", "ControlNetInpaintingAliMamaApply",
+    "CreateHookLora", "CreateHookLoraModelOnly", "CreateHookModelAsLora", "CreateHookModelAsLoraModelOnly",
+    "GLIGENTextBoxApply", "StyleModelApply", "TextEncodeZImageOmni", "unCLIPConditioning",
+)  # fmt: skip
+
+REFUSED_NODES: dict[str, Refusal] = {
+    **dict.fromkeys((*_PATCHES_INSIDE_THE_MODEL, *_NEED_TORCH_LAYERS, *_SAVE_WEIGHTS, "SetClipHooks"), Refusal()),
+    **dict.fromkeys(_MODEL_MERGES, Refusal(inputs=("model2",))),
+    **dict.fromkeys(_CLIP_MERGES, Refusal(inputs=("clip2",))),
+    **dict.fromkeys(_CONDITIONING, Refusal(by_conditioning=True)),
+    "FluxKVCache": Refusal(except_families=("flux2_klein",)),
+    "LoraModelLoader": Refusal(except_values={"bypass": False}),
+    "FluxKontextMultiReferenceLatentMethod": Refusal(
+        by_conditioning=True,
+        except_families=("hidream_o1", "z_image"),
+        except_values={"reference_latents_method": "index"},
+    ),
+}
