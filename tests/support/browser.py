@@ -108,10 +108,12 @@ class Canvas:
             values,
         )
 
-    def start(self):
-        """Press Run, and return the job's id."""
-        with self.page.expect_response("**/api/prompt") as answer:
-            self.page.get_by_test_id("queue-button").click()
+    def start(self, app_mode=False):
+        """Press Run, and return the job's id. App Mode has a button of its own."""
+        page = self.page
+        button = page.get_by_role("button", name="Run").last if app_mode else page.get_by_test_id("queue-button")
+        with page.expect_response("**/api/prompt") as answer:
+            button.click()
         assert answer.value.ok, answer.value.text()
         return answer.value.json()["prompt_id"]
 
@@ -120,3 +122,34 @@ class Canvas:
 
     def shown(self, selector):
         return self.page.locator(f".qwenbridge-panel {selector}").locator("visible=true")
+
+    def set_everywhere(self, values):
+        """As `set`, inside subgraphs too, where the value's type fits. A key "NodeType.name" goes before "name"."""
+        self.page.evaluate(
+            """values => [app.graph, ...app.graph.subgraphs.values()].flatMap(graph => graph.nodes).forEach(node => {
+                for (const widget of node.widgets ?? []) {
+                    const value = values[`${node.type}.${widget.name}`] ?? values[widget.name];
+                    if (value === undefined || typeof value !== typeof widget.value) continue;
+                    widget.value = value;
+                    widget.callback?.(value);
+                }
+            })""",
+            values,
+        )
+
+    def drop_on_blank(self, path):
+        """As `drop`, in a new tab, where no node can catch the file."""
+        with self.loading():
+            self.page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+        self.drop(path)
+
+    def enter(self, node_id):
+        """Open the subgraph that holds a node, whose id is as in `prompt`."""
+        self.page.evaluate(
+            """id => {
+                const node = app.graph.getNodeById(id);
+                app.canvas.openSubgraph(node.subgraph, node);
+            }""",
+            node_id.partition(":")[0],
+        )
+        self.settle()

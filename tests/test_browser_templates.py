@@ -1,0 +1,169 @@
+"""ComfyUI's own templates in a real browser with the switch on, against QwenBridge Loader wired in by hand."""
+
+import json
+from copy import deepcopy
+
+import numpy as np
+import pytest
+from comfy_server import PACK_FOLDER, REPOSITORY, ComfyServer
+from PIL import Image
+from playwright.sync_api import expect
+
+from support import official
+from support.browser import open_canvas
+from support.switch import switched_on
+
+CONTROLNET = "image_z_image_turbo_fun_union_controlnet"
+NAMES = [
+    "basic_switch_node",
+    "image_flux2_klein_9b_kv_image_edit",
+    "image_flux2_klein_image_edit_4b_base",
+    "image_flux2_klein_image_edit_4b_distilled",
+    "image_flux2_klein_image_edit_9b_base",
+    "image_flux2_klein_image_edit_9b_distilled",
+    "image_flux2_klein_text_to_image",
+    "image_flux2_text_to_image_9b",
+    "image_hidream_o1",
+    "image_hidream_o1_dev",
+    "image_z_image",
+    "image_z_image_int8",
+    "image_z_image_turbo",
+    CONTROLNET,
+    "image_z_image_turbo_int8",
+    "utility_pid_latent_upscale_dit",
+    "utility_z_image_turbo_2k_upscaler.app",
+]
+SIDES = ("width", "height", "value", "value_1")  # the last two are klein's names for them
+QUICK = dict.fromkeys(SIDES, 64) | {"steps": 2, "megapixels": 0.01, "ResolutionSelector.megapixels": 0.1}
+# For each stock loader: the input that names its file, and which of QwenBridge Loader's outputs replace its own.
+LOADERS = {
+    "UNETLoader": ("unet_name", [0]),
+    "CheckpointLoaderSimple": ("ckpt_name", [0, 1, 2]),
+    "CLIPLoader": ("clip_name", [1]),
+    "VAELoader": ("vae_name", [2]),
+}
+FOREIGN = ("gemma", "pid_", "pixel_space")
+BY_HAND = "by_hand"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """One of its own, so that the official file names and the memory of the full-size models go when it does."""
+    base = tmp_path_factory.mktemp("templates")
+    named = set().union(*(official.named_files(official.read(name)) for name in NAMES))
+    official.write_stand_ins({*named, f"models/diffusion_models/{official.WIDE_Z_IMAGE_NAME}"}, base)
+    # Under a second name, no denoiser's result can come from the cache of the run before.
+    (base / "models" / "diffusion_models" / BY_HAND).mkdir()
+    for folder in ("diffusion_models", "checkpoints"):
+        for path in (base / "models" / folder).glob("*.safetensors"):
+            (base / "models" / "diffusion_models" / BY_HAND / path.name).hardlink_to(path)
+    packs = {PACK_FOLDER: REPOSITORY, "probe_nodes": REPOSITORY / "tests" / "probe_nodes"}
+    with ComfyServer(base, packs=packs, arguments=["--cpu", "--cache-classic"]) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def canvas(server):
+    with open_canvas(server) as opened:
+        opened.look("classic")
+        yield opened
+        assert opened.script_errors == []
+
+
+def our_loaders(prompt):
+    """The file of each stock loader that loads one of our families' parts, by node id."""
+    loaders = {number: node for number, node in prompt.items() if node["class_type"] in LOADERS}
+    names = {number: node["inputs"][LOADERS[node["class_type"]][0]] for number, node in loaders.items()}
+    return {number: name for number, name in names.items() if not name.startswith(FOREIGN)}
+
+
+def wired_by_hand(prompt, replaced):
+    """`prompt` with one QwenBridge Loader in the place of the loaders in `replaced`."""
+    names = {prompt[number]["class_type"]: name for number, name in our_loaders(prompt).items()}
+    loader = {
+        "model_name": f"{BY_HAND}/{names.get('UNETLoader') or names['CheckpointLoaderSimple']}",
+        "text_encoder_name": names.get("CLIPLoader", "none"),
+        "vae_name": names.get("VAELoader", "none"),
+        "engine": "mlx",
+        "quantize": "none",
+        "precision": "float32",
+    }
+    wired = {number: deepcopy(node) for number, node in prompt.items() if number not in replaced}
+    for link in (value for node in wired.values() for value in node["inputs"].values()):
+        if isinstance(link, list) and link and link[0] in replaced:
+            link[:] = BY_HAND, LOADERS[prompt[link[0]]["class_type"]][1][link[1]]
+    return wired | {BY_HAND: {"class_type": "QwenBridgeLoader", "inputs": loader}}
+
+
+def finished(server, job):
+    """The history of a job whose samplers and decoders all ran."""
+    server.wait(job)
+    history = server.get(f"/history/{job}")[job]
+    cached = dict(history["status"]["messages"])["execution_cached"]["nodes"]
+    kinds = {history["prompt"][2][number]["class_type"] for number in cached}
+    assert not kinds & {"KSampler", "SamplerCustom", "SamplerCustomAdvanced", "VAEDecode"}
+    return history
+
+
+def pictures(server, history):
+    """The file that each node saved or previewed."""
+    outputs = history["outputs"].items()
+    return {number: server.saved_file(shown["images"][0]) for number, shown in outputs if "images" in shown}
+
+
+def run_and_compare(canvas, moved, app_mode=False):
+    """Press Run with the switch on: the loaders in `moved`, and no others, must act as the hand-wired one does."""
+    server, sent = canvas.server, canvas.prompt()
+    with switched_on(server):
+        switched = finished(server, canvas.start(app_mode))
+    ran = switched["prompt"][2]
+    assert {number for number, node in sent.items() if ran[number]["class_type"] != node["class_type"]} == moved
+    for number in moved:
+        if ran[number]["class_type"] != "QwenBridgeVaeLoader":  # these families' VAEs run on torch under either engine
+            assert "Engine: mlx" in "\n".join(switched["outputs"][number]["text"])
+
+    by_hand = finished(server, server.submit(wired_by_hand(sent, moved)))
+    actual, expected = pictures(server, switched), pictures(server, by_hand)
+    assert actual.keys() == expected.keys() != set()
+    for number, path in actual.items():
+        pixels = np.asarray(Image.open(path))
+        assert pixels.std(axis=(0, 1)).min() > 1
+        assert np.array_equal(pixels, Image.open(expected[number]))
+    return switched
+
+
+def assert_reopens_as(canvas, history, sent):
+    (saved,) = (path for path in pictures(canvas.server, history).values() if path.parent.name == "output")
+    assert "QwenBridge" not in json.dumps(official.nodes_of(json.loads(Image.open(saved).text["workflow"])))
+    canvas.drop_on_blank(saved)
+    assert canvas.prompt() == sent
+
+
+def open_template(canvas, name, **changes):
+    """Returns what Run would send."""
+    canvas.drop_on_blank(official.TEMPLATES / f"{name}.json")
+    canvas.set_everywhere(QUICK | changes)
+    return canvas.prompt()
+
+
+def test_these_are_all_the_templates_for_our_families_that_need_only_local_nodes(server):
+    schemas = server.get("/object_info")
+    local = {name for name, schema in schemas.items() if not schema["python_module"].startswith("custom_nodes")}
+    assert official.runnable_templates(local) == set(NAMES)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != CONTROLNET])
+def test_a_template_gives_the_hand_wired_picture_and_stays_stock(canvas, name):
+    sent = open_template(canvas, name)
+    history = run_and_compare(canvas, set(our_loaders(sent)), app_mode=name.endswith(".app"))
+    assert_reopens_as(canvas, history, sent)
+
+
+def test_the_controlnet_template_keeps_its_model_on_torch_and_says_so(canvas):
+    canvas.server.post("/free", {"free_memory": True})  # or PiD's full-size model may still be there beside this one
+    sent = open_template(canvas, CONTROLNET, unet_name=official.WIDE_Z_IMAGE_NAME, steps=1)
+    (model,) = (number for number, node in sent.items() if node["class_type"] == "UNETLoader")
+    history = run_and_compare(canvas, set(our_loaders(sent)) - {model})
+    canvas.enter(model)
+    expect(canvas.shown("p").filter(has_text="Stays on torch")).to_contain_text("QwenImageDiffsynthControlnet")
+    assert_reopens_as(canvas, history, sent)
