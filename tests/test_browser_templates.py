@@ -33,8 +33,9 @@ NAMES = [
     "utility_pid_latent_upscale_dit",
     "utility_z_image_turbo_2k_upscaler.app",
 ]
-SIDES = ("width", "height", "value", "value_1")  # the last two are klein's names for them
-QUICK = dict.fromkeys(SIDES, 64) | {"steps": 2, "megapixels": 0.01, "ResolutionSelector.megapixels": 0.1}
+# Some subgraphs give these widgets names of their own.
+SIDES, STEPS = ("width", "height", "value", "value_1"), ("steps", "steps_1")
+QUICK = dict.fromkeys(SIDES, 64) | dict.fromkeys(STEPS, 2) | {"megapixels": 0.01, "ResolutionSelector.megapixels": 0.1}
 # For each stock loader: the input that names its file, and which of QwenBridge Loader's outputs replace its own.
 LOADERS = {
     "UNETLoader": ("unet_name", [0]),
