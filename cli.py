@@ -8,12 +8,12 @@ from pathlib import Path
 from tokenizers.decoders import DecodeStream
 
 from . import notices
-from .checkpoints import open_checkpoint
 from .checkpoints.architecture import Denoiser
 from .checkpoints.memory import QUANTIZE_BITS, Plan, gigabytes, weight_bytes, working_bytes
 from .encoders.prompt import PromptTokenizer
 from .errors import QwenBridgeError
-from .families import FAMILIES, HIDREAM_O1
+from .families import FAMILIES
+from .models import open_checkpoint
 
 PACK = Path(__file__).resolve().parent
 # What a git install and a Registry install call the folder.
@@ -72,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         commands[command.__name__].set_defaults(command=command)
     commands["link"].add_argument("comfyui", type=Path, metavar="COMFYUI_DIR")
     commands["tokens"].add_argument("prompt")
-    commands["tokens"].add_argument("--family", choices=FAMILIES, default=HIDREAM_O1.name)
+    commands["tokens"].add_argument("--family", choices=FAMILIES, default=next(iter(FAMILIES)))
     commands["tokens"].add_argument("--raw", action="store_true", help="add no template, and make typed markers live")
     commands["describe"].add_argument("file", type=Path, metavar="FILE")
 

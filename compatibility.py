@@ -4,6 +4,7 @@ import pkgutil
 from importlib import metadata
 
 from .errors import QwenBridgeError
+from .families import FAMILIES
 
 REQUIRED_COMFYUI = "0.30.0"
 
@@ -12,7 +13,7 @@ FEATURES = {
     "the V3 node API": "comfy_api.latest:ComfyExtension",
     "growing inputs": "comfy_api.latest:io.Autogrow",
     "text that stays on cached nodes": "comfy_api.latest:io.Schema.has_intermediate_output",
-    "HiDream-O1": "comfy.model_base:HiDreamO1",
+    **{family.title: family.newest_part for family in FAMILIES.values() if family.newest_part},
     "Qwen3-VL text encoders": "comfy.text_encoders.qwen3vl",
 }
 

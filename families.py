@@ -1,5 +1,6 @@
 """What sets each model family apart, as one table, and the limits that hold for all of them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Literal
@@ -40,13 +41,32 @@ class Template:
 
 @dataclass(frozen=True)
 class EncoderUse:
-    """How a family turns a Qwen decoder's hidden states into conditioning. The final norm is never applied."""
+    """How a family turns a Qwen decoder's hidden states into conditioning."""
 
+    kind: Literal["Qwen3", "Qwen3-VL"]
     # Layers whose outputs are joined per token: counted from 1, or from the end as in a list.
     layers: tuple[int, ...]
-    vision: bool = False
-    padded_length: int = 0  # pad rows up to this length are encoded and kept, while their keys are masked
-    drops_system_turn: bool = False
+    final_norm: bool = False  # whether the decoder's last norm is applied to them
+    padded_length: int = 0  # pad tokens up to this length are encoded and kept, while their keys are masked
+    # Hidden states that are cut from the front: those of so many whole chat turns, then of so many more tokens.
+    dropped_turns: int = 0
+    dropped_tokens: int = 0
+
+    @property
+    def vision(self) -> bool:
+        return self.kind != "Qwen3"
+
+    @property
+    def drops_system_turn(self) -> bool:
+        return self.dropped_turns > 0
+
+
+@dataclass(frozen=True)
+class HandOver:
+    """For a family that ComfyUI 0.30.0 lacks. On torch, a newer ComfyUI loads its files by itself."""
+
+    model_class: str  # in comfy.supported_models
+    first_version: str
 
 
 @dataclass(frozen=True)
@@ -54,7 +74,7 @@ class Family:
     name: str
     title: str
     template: Template
-    token_key: str  # under which core's tokenizer for this family returns its rows
+    token_key: str  # under which core's tokenizer for this family returns its tokens
     trained_length: int | None  # in tokens, template included; None where the authors set no length
     padding_side: Literal["left", "right"]
     encoder: EncoderUse | None  # None where the denoiser reads ids itself
@@ -66,9 +86,32 @@ class Family:
     reserve_bytes: int  # what quantize=auto leaves free beside the weights, for a picture of the usual size
     official_encoders: tuple[tuple[int, str], ...] = ()  # hidden width, file name
     official_vae: str | None = None  # None for a model that works on pixels
+    vae_kind: str | None = None  # its VAE's folder in models/. Channels alone do not tell Wan's from Flux's
     vae_has_alpha: bool = False
+    latent_rank: int = 4  # axes of a batch of latents: batch, channels, height, width, and time in a video VAE's
     bf16_files: tuple[str, ...] = ()  # the official unquantised models and encoders, without their extension
     clip_type: str | None = None  # the `type` with which Load CLIP loads its encoder
+    stock_tokenizers: tuple[str, ...] = ()  # the class names of ComfyUI's own, by which a stock CLIP is known
+    other_token_keys: tuple[tuple[int, str], ...] = ()  # by hidden width, where core names an encoder by its size
+    tolerated_nodes: tuple[str, ...] = ()  # stock nodes that other families refuse on MLX, and this one takes
+    hand_over: HandOver | None = None
+    newest_part: str | None = None  # of ComfyUI's that it builds on, which is looked for at start-up
+
+    def encoder_key(self, width: int) -> str:
+        """Core's name for this family's encoder of that hidden width. LoRA keys start with it."""
+        return dict(self.other_token_keys).get(width, self.token_key)
+
+    def encoder_width(self, text_width: int) -> int:
+        """The hidden width of the encoder whose layers, joined, are `text_width` wide."""
+        return text_width // len(self.encoder.layers) if self.encoder else 0
+
+    def fitting_encoder(self, text_width: int) -> str:
+        width, official = self.encoder_width(text_width), dict(self.official_encoders)
+        unusual = f"an encoder of width {width} (the released models take {' or '.join(official.values())})"
+        return official.get(width, unusual)
+
+    def is_latent(self, shape: Sequence[int]) -> bool:
+        return len(shape) == self.latent_rank and shape[1] == self.latent_channels
 
     def bf16_file(self, name: str) -> str:
         """The official unquantised file whose name is the most like `name`."""
@@ -105,6 +148,9 @@ HIDREAM_O1 = Family(
     trained_sizes=((2048, 2048), *_both_ways((2304, 1728), (2560, 1440), (2496, 1664), (3104, 1312), (2304, 1792))),
     reserve_bytes=2_500_000_000,
     bf16_files=("hidream_o1_image_bf16",),
+    stock_tokenizers=("HiDreamO1Tokenizer",),
+    newest_part="comfy.model_base:HiDreamO1",
+    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
 )
 Z_IMAGE = Family(
     name="z_image",
@@ -113,7 +159,7 @@ Z_IMAGE = Family(
     token_key="qwen3_4b",
     trained_length=512,
     padding_side="right",
-    encoder=EncoderUse(layers=(-2,)),
+    encoder=EncoderUse("Qwen3", layers=(-2,)),
     reference_rule=None,
     latent_channels=16,
     latent_scale=8,
@@ -122,8 +168,11 @@ Z_IMAGE = Family(
     reserve_bytes=3_000_000_000,
     official_encoders=((2560, "qwen_3_4b.safetensors"),),
     official_vae="ae.safetensors",
+    vae_kind="flux_vae",
     bf16_files=("z_image_turbo_bf16", "z_image_bf16", "qwen_3_4b"),
     clip_type="lumina2",
+    stock_tokenizers=("ZImageTokenizer",),
+    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
 )
 FLUX2_KLEIN = Family(
     name="flux2_klein",
@@ -132,7 +181,7 @@ FLUX2_KLEIN = Family(
     token_key="qwen3_4b",
     trained_length=512,
     padding_side="right",
-    encoder=EncoderUse(layers=(9, 18, 27), padded_length=512),
+    encoder=EncoderUse("Qwen3", layers=(9, 18, 27), padded_length=512),
     reference_rule="megapixel_cap",
     latent_channels=128,
     latent_scale=16,
@@ -141,12 +190,16 @@ FLUX2_KLEIN = Family(
     reserve_bytes=3_000_000_000,
     official_encoders=((2560, "qwen_3_4b.safetensors"), (4096, "qwen_3_8b_fp8mixed.safetensors")),
     official_vae="flux2-vae.safetensors",
+    vae_kind="flux_vae",
     bf16_files=(
         *(f"flux-2-klein-{variant}" for variant in ("4b", "base-4b", "9b", "base-9b", "9b-kv")),
         "qwen_3_4b",
         "qwen_3_8b",
     ),
     clip_type="flux2",
+    stock_tokenizers=("KleinTokenizer", "KleinTokenizer8B"),
+    other_token_keys=((4096, "qwen3_8b"),),
+    tolerated_nodes=("FluxKVCache",),
 )
 QWEN_IMAGE_21 = Family(
     name="qwen_image_21",
@@ -161,7 +214,7 @@ QWEN_IMAGE_21 = Family(
     token_key="qwen3vl_8b",
     trained_length=None,
     padding_side="left",
-    encoder=EncoderUse(layers=(-1,), vision=True, drops_system_turn=True),
+    encoder=EncoderUse("Qwen3-VL", layers=(-1,), dropped_turns=1),
     reference_rule="common_area",
     latent_channels=64,
     latent_scale=16,
@@ -170,12 +223,21 @@ QWEN_IMAGE_21 = Family(
     reserve_bytes=3_500_000_000,
     official_encoders=((4096, "qwen3vl_8b_int8_convrot.safetensors"),),
     official_vae="qwen_image_2.1_vae_bf16.safetensors",
+    vae_kind="qwen_image_21_vae",
     vae_has_alpha=True,
     bf16_files=("qwen_image_2.1_bf16", "qwen_image_2.1_turbo_bf16", "qwen3vl_8b_bf16"),
     clip_type="qwen_image",
+    stock_tokenizers=("QwenImage21Tokenizer",),
+    hand_over=HandOver("QwenImage21", "0.37.0"),
 )
 
 FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21)}
+
+
+def titles(where: Callable[[Family], object] = lambda family: True, joiner: str = "and") -> str:
+    """The families of which `where` holds, for a sentence: "A, B and C"."""
+    *others, last = (family.title for family in FAMILIES.values() if where(family))
+    return f"{', '.join(others)} {joiner} {last}" if others else last
 
 
 def get_family(family: str | Family) -> Family:

@@ -1,36 +1,25 @@
-"""What a family must say to be a ComfyUI MODEL on both engines. The defaults suit one that reads an encoder's rows."""
+"""What a family must say to be a ComfyUI MODEL on both engines. The defaults suit one that has a text encoder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from comfy.supported_models_base import BASE
 
+from .. import host
+from ..checkpoints.architecture import Denoiser
+from ..checkpoints.checkpoint import Checkpoint
 from ..encoders.prepared import CONDITIONING_KEY
-from ..errors import QwenBridgeError
+from ..engine.step import Floats, Hook, Step
+from ..errors import QwenBridgeError, refuse
 from ..families import FAMILIES, MAX_REFERENCES, Family
 from ..notices import notify
+from .machine import Engine
 
-if TYPE_CHECKING:
-    from ..engine.runtime import Floats
-    from .origin import Origin
-
-Entry = dict[str, Any]  # one conditioning as the guider holds it: its extras, and its tensor under "cross_attn"
+Cond = dict[str, Any]  # one conditioning as the guider holds it: its extras, and its tensor under "cross_attn"
 Options = Mapping[str, Any]  # ComfyUI's `transformer_options`
-
-
-@dataclass(frozen=True)
-class Item:
-    """One picture of a forward's batch."""
-
-    latent: "Floats"  # [C, H, W]
-    timestep: float
-    text: "Floats"  # [T, text width]
-    references: tuple["Floats", ...]
-    conds: Mapping[str, Any]  # whatever else the model's `extra_conds` made
-    options: Options
 
 
 class Footprint(NamedTuple):
@@ -38,10 +27,29 @@ class Footprint(NamedTuple):
     cached_values: int  # numbers kept from step to step
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Which family, engine and file a MODEL has."""
+
+    bridge: "Bridge"
+    engine: Engine
+    text_width: int
+    file_name: str | None = None  # as the loader lists it
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    checkpoint: Checkpoint[Any] | None = None  # None for a model from a stock loader
+
+
 class Bridge(ABC):
-    family: ClassVar[Family]
+    architecture: ClassVar[type[Denoiser]]
+    timestep_scale: ClassVar[int] = 1  # ComfyUI calls the model with sigma times this
     # Whether the model lists a fused weight's parts as weights too, because core's LoRA key map may not know them.
     lists_parts: ClassVar[bool] = False
+    options_read: ClassVar[tuple[str, ...]] = ()  # the family's own keys in `transformer_options`
+    refused_extras: ClassVar[Mapping[str, str]] = {}  # its own in a conditioning that need torch, and their titles
+
+    @property
+    def family(self) -> Family:
+        return self.architecture.family
 
     @abstractmethod
     def model_config(self, architecture: Any) -> BASE:
@@ -51,70 +59,79 @@ class Bridge(ABC):
     def recognises(self, unet_config: Mapping[str, Any]) -> bool:
         """Whether a model from a stock loader is of this family."""
 
-    @abstractmethod
-    def engine_arguments(self, item: Item) -> tuple[Any, ...]:
-        """What the family's `Model` in `engine/` is called with."""
+    def torch_encoder(self, key: str, found: Mapping[str, Any]) -> type | None:
+        """ComfyUI's class for the text encoder, given what `llama_detect` found. A `hand_over` needs none."""
+        return None
 
-    def honours(self, patch: Any) -> bool:
-        """Whether the MLX model does by itself what this block patch does on torch."""
-        return False
+    def step(self, step: Step[Floats], conds: Mapping[str, Any], options: Options) -> Step[Any]:
+        """Add to a step what only this family takes. `conds` is whatever the model's `extra_conds` made."""
+        return step
+
+    def translate(self, patch: host.BlockPatch) -> Hook | None:
+        """The hook that does on MLX what a node's patch does on torch, if there is one."""
+        return None
+
+    def hooks(self, options: Options) -> tuple[Hook, ...]:
+        """Every patch in `options` is translated, or refused by name."""
+        return tuple(self.translate(patch) or _refuse_patch(patch) for patch in host.block_patches(options))
 
     def without_cache(self) -> Options:
         """Options under which the model works through prompt and references at every step, to save memory."""
         return {}
 
-    def check_options(self, entries: Sequence[Entry], options: Options) -> None:
+    def check_options(self, conds: Sequence[Cond], options: Options) -> None:
         """Refuse or mention the family's own settings that MLX does not follow."""
         return
 
-    def prepare(self, entries: Sequence[Entry], origin: "Origin", width: int, height: int) -> None:
+    def prepare(self, conds: Sequence[Cond], origin: Origin, width: int, height: int) -> None:
         """Check a run's conditionings, and amend them in place, before any weights are loaded."""
-        for entry in entries:
-            self._check_text(entry, origin.text_width)
-            self._check_references(entry.get("reference_latents") or [])
+        for cond in conds:
+            self._check_text(cond, origin.text_width)
+            self._check_references(cond.get("reference_latents") or [])
 
-    def tokens(self, entry: Entry) -> tuple[int, int]:
+    def tokens(self, cond: Cond) -> tuple[int, int]:
         """Of a prepared conditioning's text, and of its references."""
-        cells = sum(latent.shape[-2] * latent.shape[-1] for latent in entry.get("reference_latents") or [])
-        return entry["cross_attn"].shape[1], cells * self.family.latent_scale**2 // self.family.token_side**2
+        cells = sum(latent.shape[-2] * latent.shape[-1] for latent in cond.get("reference_latents") or [])
+        return cond["cross_attn"].shape[1], cells * self.family.latent_scale**2 // self.family.token_side**2
 
-    def footprint(self, architecture: Any, entries: Sequence[Entry], target: int, options: Options) -> Footprint:
+    def footprint(self, architecture: Any, conds: Sequence[Cond], target: int, options: Options) -> Footprint:
         """What a run over `target` tokens needs beside the weights."""
-        counts = [self.tokens(entry) for entry in entries]
+        counts = [self.tokens(cond) for cond in conds]
         cached = sum(architecture.cached_values(*count) for count in counts)
         return Footprint(target + max(map(sum, counts), default=0), cached)
 
-    def check_family(self, entry: Entry, remedy: str) -> None:
-        prepared = entry.get(CONDITIONING_KEY)
+    def check_family(self, cond: Cond, remedy: str) -> None:
+        prepared = cond.get(CONDITIONING_KEY)
         if prepared is not None and prepared.prompt.family != self.family.name:
             raise QwenBridgeError(
                 f"The prompt was tokenized for {FAMILIES[prepared.prompt.family].title}, "
                 f"but the model is {self.family.title}. {remedy}"
             )
 
-    def _check_text(self, entry: Entry, text_width: int) -> None:
-        remedy = (
-            f"Choose {fitting_encoder(self.family, text_width)} as the loader's text_encoder_name, and use its CLIP."
-        )
-        found = entry["cross_attn"].shape[-1]
+    def _check_text(self, cond: Cond, text_width: int) -> None:
+        family = self.family
+        remedy = f"Choose {family.fitting_encoder(text_width)} as the loader's text_encoder_name, and use its CLIP."
+        found = cond["cross_attn"].shape[-1]
         if found == 1:
             raise QwenBridgeError(
-                f"The conditioning holds token ids alone, and {self.family.title} needs a text encoder. {remedy}"
+                f"The conditioning holds token ids alone, and {family.title} needs a text encoder. {remedy}"
             )
-        self.check_family(entry, remedy)
+        self.check_family(cond, remedy)
         if found != text_width:
             raise QwenBridgeError(
-                f"The conditioning is {found} wide, and this {self.family.title} model takes {text_width}. {remedy}"
+                f"The conditioning is {found} wide, and this {family.title} model takes {text_width}. {remedy}"
             )
 
     def _check_references(self, latents: Sequence[torch.Tensor]) -> None:
         family = self.family
         if latents and family.reference_rule is None:
-            raise QwenBridgeError(f"{family.title} takes no reference images. Remove the ReferenceLatent node.")
+            raise QwenBridgeError(
+                f"{family.title} takes no reference images. Remove the node that adds them, such as ReferenceLatent."
+            )
         if len(latents) > MAX_REFERENCES:
             raise QwenBridgeError(f"There are {len(latents)} references. The limit is {MAX_REFERENCES}: use fewer.")
         for number, latent in enumerate(latents, 1):
-            if latent.ndim != 4 or latent.shape[1] != family.latent_channels:
+            if not family.is_latent(latent.shape):
                 raise QwenBridgeError(
                     f"Reference {number} has the shape {list(latent.shape)}, and {family.title}'s latents have "
                     f"{family.latent_channels} channels. Encode it with {family.official_vae}."
@@ -126,14 +143,6 @@ class Bridge(ABC):
                 )
 
 
-def encoder_width(family: Family, text_width: int) -> int:
-    """The hidden width of the encoder whose layers, joined, are `text_width` wide."""
-    return text_width // len(family.encoder.layers) if family.encoder else 0
-
-
-def fitting_encoder(family: Family, text_width: int) -> str:
-    width = encoder_width(family, text_width)
-    official = dict(family.official_encoders)
-    return official.get(
-        width, f"an encoder of width {width} (the released models take {' or '.join(official.values())})"
-    )
+def _refuse_patch(patch: host.BlockPatch) -> Hook:
+    is_control = "control" in patch.maker.lower() or "cnet" in patch.maker.lower()
+    refuse(f"ControlNet ({patch.maker})" if is_control else f"The patch {patch.maker} ({patch.place})")

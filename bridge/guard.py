@@ -8,16 +8,22 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..errors import QwenBridgeError
 from ..families import Family
-from .origin import origin_of
+from .family import Origin
 
 _KEY = "qwenbridge"
 
 
-def add_guard(model: ModelPatcher) -> ModelPatcher:
-    """Have every sampler check its job on this patcher and its clones."""
+def add_guard(model: ModelPatcher, origin: Origin) -> ModelPatcher:
+    """Have every sampler check its job on this patcher and its clones, which all carry `origin`."""
+    model.set_attachments(_KEY, origin)
     if not model.get_wrappers(WrappersMP.OUTER_SAMPLE, _KEY):
         model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, _guarded_run)
     return model
+
+
+def attached_origin(model: ModelPatcher) -> Origin | None:
+    origin: Origin | None = model.get_attachment(_KEY)
+    return origin
 
 
 def picture_size(family: Family, latent: torch.Tensor) -> tuple[int, int]:
@@ -35,18 +41,18 @@ def _guarded_run(
     executor: WrapperExecutor, noise: torch.Tensor, latent: torch.Tensor, *args: Any, **options: Any
 ) -> Any:
     guider = executor.class_obj
-    origin = origin_of(guider.model_patcher)
+    origin: Origin = guider.model_patcher.get_attachment(_KEY)
     family = origin.bridge.family
     _check_latent(family, latent)
-    entries = [entry for conditioning in guider.conds.values() for entry in conditioning]
-    if any("cross_attn" not in entry for entry in entries):
+    conds = [cond for conditioning in guider.conds.values() for cond in conditioning]
+    if any("cross_attn" not in cond for cond in conds):
         raise QwenBridgeError(
             f"{family.title} cannot run without a prompt. Connect every conditioning of the guider, if only to an "
             "empty prompt."
         )
-    origin.bridge.prepare(entries, origin, *picture_size(family, latent))
+    origin.bridge.prepare(conds, origin, *picture_size(family, latent))
 
-    # Core's HiDream-O1 keeps a prompt's keys and values even when a LoRA has changed the weights since.
+    # A torch model of core's may keep a prompt's keys and values even when a LoRA has changed the weights since.
     forget_prompts = getattr(guider.model_patcher.model.diffusion_model, "clear_kv_cache", lambda: None)
     forget_prompts()
     try:
@@ -59,7 +65,7 @@ def _guarded_run(
 
 
 def _check_latent(family: Family, latent: torch.Tensor) -> None:
-    if latent.ndim != 4 or latent.shape[1] != family.latent_channels:
+    if not family.is_latent(latent.shape):
         raise QwenBridgeError(
             f"The latent has the shape {list(latent.shape)}, and {family.title}'s have {family.latent_channels} "
             "channels. Encode the image with this model's VAE."

@@ -1,10 +1,11 @@
 """A VAE whose pictures have three channels, for the many nodes that fail on a fourth."""
 
-from functools import cache
 from typing import Any
 
 import comfy.sd
 import torch
+
+from .. import host
 
 RGBA, RGB = VAE_CHANNELS = ("rgba", "rgb")
 
@@ -17,16 +18,12 @@ def over_white(pictures: torch.Tensor) -> torch.Tensor:
 
 def decoding_to_rgb(vae: comfy.sd.VAE) -> comfy.sd.VAE:
     """The same VAE, on either engine. It still encodes alpha."""
-    vae.__class__ = _rgb_class(vae.__class__)
-    return vae
+    return host.extend(vae, _OverWhite)
 
 
-@cache
-def _rgb_class(vae_class: Any) -> type:
+class _OverWhite:
     def decode(self: Any, *args: Any, **options: Any) -> torch.Tensor:
-        return over_white(vae_class.decode(self, *args, **options))
+        return over_white(super().decode(*args, **options))  # type: ignore[misc]
 
     def decode_tiled(self: Any, *args: Any, **options: Any) -> torch.Tensor:
-        return over_white(vae_class.decode_tiled(self, *args, **options))
-
-    return type(vae_class.__name__, (vae_class,), {"decode": decode, "decode_tiled": decode_tiled})
+        return over_white(super().decode_tiled(*args, **options))  # type: ignore[misc]

@@ -1,5 +1,1 @@
-"""What a model file is: family, dimensions and number formats, all from its header. Needs only numpy."""
-
-from .identify import Checkpoint, open_checkpoint
-
-__all__ = ["Checkpoint", "open_checkpoint"]
+"""What a model file is: its tensors, their number formats and the memory they take, all from its header."""

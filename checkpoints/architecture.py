@@ -3,10 +3,11 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from ..families import Family
-from .header import Shape
+from ..families import FAMILIES, Family
+from .lookalikes import Lookalike
+from .source import Shape
 
 Shapes = Mapping[str, Shape]
 Role = Literal["diffusion model", "text encoder", "VAE"]
@@ -25,7 +26,8 @@ class Architecture(ABC):
     signature: ClassVar[tuple[str, ...]]  # tensors that only this architecture has together
     # Modules as other tools name them. `*` stands for any text; several names are a weight's parts, top to bottom.
     other_names: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    harmless: ClassVar[tuple[str, ...]] = ()  # starts of tensor names that files may hold and nobody reads
+    ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
+    lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
 
     @property
     @abstractmethod
@@ -70,6 +72,21 @@ class Denoiser(Architecture):
         return text_tokens * self.width
 
 
+class Vae(Architecture):
+    role = "VAE"
+    kind: ClassVar[str | None] = None  # as a family's `vae_kind`
+    runs_on_mlx: ClassVar[bool] = False
+    mps_caution: ClassVar[str] = ""  # for a Mac on which a stock loader keeps it on torch
+
+    latent_channels: int
+
+    @property
+    def family(self) -> Family | None:
+        """The one that decodes with this VAE."""
+        users = (each for each in FAMILIES.values() if self.kind is not None and each.vae_kind == self.kind)
+        return next((each for each in users if each.latent_channels == self.latent_channels), None)
+
+
 def is_block_matrix(name: str, shape: Shape) -> bool:
     return len(shape) == 2 and _BLOCK_MATRIX.fullmatch(name) is not None
 
@@ -106,8 +123,17 @@ def translate(name: str, pattern: str, replacement: str) -> str | None:
     return replacement.replace("*", name[len(start) : len(name) - len(end)])
 
 
-def other_names_of(architecture: Architecture | type[Architecture], module: str) -> Iterator[list[str]]:
-    """Each other spelling of a module, as the names of its parts."""
+class Part(NamedTuple):
+    """A module under another tool's name: all of a weight, or some rows of a fused one."""
+
+    name: str
+    first_row: int
+    rows: int
+
+
+def other_names_of(architecture: Architecture | type[Architecture], module: str, rows: int) -> Iterator[Part]:
+    """Every other spelling of a module whose weight has so many rows."""
     for pattern, others in architecture.other_names.items():
-        if parts := [name for other in others if (name := translate(module, pattern, other))]:
-            yield parts
+        names = [name for other in others if (name := translate(module, pattern, other))]
+        for index, name in enumerate(names):
+            yield Part(name, index * (rows // len(names)), rows // len(names))

@@ -7,10 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import QwenBridgeError
-from .header import Entry, Header, Shape
+from .source import FileTensor, Shape, Source
 
 DEFAULT_ROTATION = 256
 _ROTATIONS = (4, 16, 64, 256, 1024, 4096)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How MLX multiplies by a format's bytes as they are. It wants scales for each group, even if the file has none."""
+
+    group: int  # inputs that share a scale
+    added_bytes: int = 0  # for each group, beyond what the file has
+    added_numbers: int = 0  # the same, in the type of the weights
 
 
 @dataclass(frozen=True)
@@ -18,9 +27,11 @@ class Format:
     name: str
     bits: int  # per weight, without scales
     types: tuple[str, ...]  # that the weight may be stored as
+    is_plain: bool = False  # a tensor of its first type needs no description to be in this format
+    values_per_item: int = 1  # weights in each stored number
     scales: tuple[str, ...] = ()  # tensors that must lie beside the weight
     factor: str = "weight_scale"  # the one of them, if present, that multiplies the whole weight or each row
-    packed_group: int = 0  # inputs per scale where MLX multiplies by the bytes as they are; 0 where it cannot
+    packing: Packing | None = None  # None where the bytes must be decoded for each product
     tiled_scale_group: int = 0  # inputs per block scale, where those are tiled; the weight is padded to a multiple
     always_rotated: bool = False
     has_fp8: bool = False  # in its weights or its scales
@@ -32,27 +43,33 @@ class Format:
 
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _E4M3, _NIBBLES, _SCALE = ("F8_E4M3", "U8"), ("I8", "U8"), ("weight_scale",)
+_AS_INTEGERS = Packing(128, added_numbers=2)  # a scale of 1, and a bias that makes unsigned codes signed
 
 FORMATS = {
     row.name: row
     for row in (
-        Format("float32", 32, ("F32",)),
-        Format("bfloat16", 16, ("BF16",)),
-        Format("float16", 16, ("F16",)),
-        Format("float8_e4m3fn", 8, _E4M3, packed_group=32, has_fp8=True),
-        Format("float8_e5m2", 8, ("F8_E5M2", "U8"), has_fp8=True),
-        Format("mxfp8", 8, _E4M3, _SCALE, factor="", packed_group=32, tiled_scale_group=32, has_fp8=True),
+        Format("float32", 32, ("F32",), is_plain=True),
+        Format("bfloat16", 16, ("BF16",), is_plain=True),
+        Format("float16", 16, ("F16",), is_plain=True),
+        Format("float8_e4m3fn", 8, _E4M3, is_plain=True, packing=Packing(32, added_bytes=1), has_fp8=True),
+        Format("float8_e5m2", 8, ("F8_E5M2", "U8"), is_plain=True, has_fp8=True),
+        Format("mxfp8", 8, _E4M3, scales=_SCALE, factor="", packing=Packing(32), tiled_scale_group=32, has_fp8=True),
         Format(
-            "nvfp4", 4, ("U8",), (*_SCALE, "weight_scale_2"), "weight_scale_2", 16, tiled_scale_group=16, has_fp8=True
+            "nvfp4", 4, ("U8",), values_per_item=2, scales=(*_SCALE, "weight_scale_2"), factor="weight_scale_2",
+            packing=Packing(16), tiled_scale_group=16, has_fp8=True,
         ),
-        Format("int8_tensorwise", 8, ("I8",), _SCALE, packed_group=128),
-        Format("convrot_w4a4", 4, _NIBBLES, _SCALE, packed_group=128, always_rotated=True),
-        Format("asym_w4a8_int8", 4, _NIBBLES, ("weight_s_rel", "weight_s_channel"), factor="", always_rotated=True),
+        Format("int8_tensorwise", 8, ("I8",), scales=_SCALE, packing=_AS_INTEGERS),
+        Format(
+            "convrot_w4a4", 4, _NIBBLES, values_per_item=2, scales=_SCALE, packing=_AS_INTEGERS, always_rotated=True
+        ),
+        Format(
+            "asym_w4a8_int8", 4, _NIBBLES, values_per_item=2, scales=("weight_s_rel", "weight_s_channel"), factor="",
+            always_rotated=True,
+        ),
     )
-}
+}  # fmt: skip
 
-# Without a description, the stored type is the value.
-_PLAIN = {FORMATS[name].types[0]: FORMATS[name] for name in list(FORMATS)[:5]}
+_PLAIN = {row.types[0]: row for row in FORMATS.values() if row.is_plain}
 
 # What may lie beside `L.weight`, by its ending in the file and its present-day name.
 _COMPANIONS = {
@@ -70,16 +87,20 @@ class Stored:
 
     format: Format
     shape: Shape  # of the numbers that it stands for
-    parts: Mapping[str, Entry]  # "weight" and its companions
+    parts: Mapping[str, FileTensor]  # "weight" and its companions
     rotation: int = 0  # length of the rotated runs in each row
     description: Mapping[str, Any] = field(default_factory=dict)  # in ComfyUI's terms; empty for a plain tensor
 
     @property
+    def is_padded(self) -> bool:
+        """Whether the file holds more numbers than `shape` has."""
+        return math.prod(self.shape) * self.format.bits != 8 * self.parts["weight"].nbytes
+
+    @property
     def is_packed(self) -> bool:
         """Whether MLX can multiply by the stored bytes. Otherwise they are decoded for each product."""
-        group = self.format.packed_group
-        is_padded = math.prod(self.shape) * self.format.bits != 8 * self.parts["weight"].nbytes
-        return group > 0 and self.shape[-1] % max(group, 32) == 0 and not is_padded
+        packing = self.format.packing
+        return packing is not None and self.shape[-1] % max(packing.group, 32) == 0 and not self.is_padded
 
 
 def is_companion(name: str) -> bool:
@@ -88,67 +109,67 @@ def is_companion(name: str) -> bool:
     return ending in _COMPANIONS or ending == "scaled_fp8"
 
 
-def described_layers(header: Header) -> Mapping[str, Any]:
+def described_layers(source: Source) -> Mapping[str, Any]:
     """Each layer's description in the file's metadata, which overrides its marker."""
-    text = header.metadata.get("_quantization_metadata")
-    return _record(header, _parsed(header, text, "the file").get("layers"), "the file") if text else {}
+    text = source.metadata.get("_quantization_metadata")
+    return _record(source, _parsed(source, text, "the file").get("layers"), "the file") if text else {}
 
 
-def _parsed(header: Header, text: str | bytes, subject: str) -> dict[str, Any]:
+def _parsed(source: Source, text: str | bytes, subject: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
-    return _record(header, value, subject)
+    return _record(source, value, subject)
 
 
-def _record(header: Header, value: Any, subject: str) -> dict[str, Any]:
+def _record(source: Source, value: Any, subject: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise QwenBridgeError(
-            f"{header.path.name} has a damaged quantisation record for {subject}. Download the file again."
+            f"{source.path.name} has a damaged quantisation record for {subject}. Download the file again."
         )
     return value
 
 
-def stored_tensor(header: Header, name: str, prefix: str, described: Mapping[str, Any]) -> Stored:
+def stored_tensor(source: Source, name: str, prefix: str, described: Mapping[str, Any]) -> Stored:
     """The tensor that the file calls `name`. `prefix` is what the file puts before every name of the model."""
-    entry, layer = header.entries[name], name.removesuffix(".weight")
-    parts = {"weight": entry} | {
-        role: header.entries[f"{layer}.{ending}"]
+    weight, layer = source.tensors[name], name.removesuffix(".weight")
+    parts = {"weight": weight} | {
+        role: source.tensors[f"{layer}.{ending}"]
         for ending, role in _COMPANIONS.items()
-        if f"{layer}.{ending}" in header.entries
+        if f"{layer}.{ending}" in source.tensors
     }
     marker, bare = parts.pop("comfy_quant", None), layer.removeprefix(prefix)
     if listed := [each for each in (layer, bare, f"model.diffusion_model.{bare}") if each in described]:
-        description = _record(header, described[listed[0]], layer)
+        description = _record(source, described[listed[0]], layer)
     elif marker is not None:
-        description = _parsed(header, header.read(marker).tobytes(), layer)
-    elif entry.dtype not in _PLAIN:
-        raise unreadable(header, layer, f"holds {entry.dtype} numbers with no record of their format")
+        description = _parsed(source, marker.read().tobytes(), layer)
+    elif weight.dtype not in _PLAIN:
+        raise unreadable(source, layer, f"holds {weight.dtype} numbers with no record of their format")
     elif "weight_scale" in parts:  # the old scaled form
-        description = {"format": _PLAIN[entry.dtype].name}
+        description = {"format": _PLAIN[weight.dtype].name}
     else:
-        return Stored(_PLAIN[entry.dtype], entry.shape, parts)
+        return Stored(_PLAIN[weight.dtype], weight.shape, parts)
 
     if (row := FORMATS.get(str(description.get("format")))) is None:
         cause = f"is in the number format {description.get('format')!r}, which QwenBridge does not know"
-        raise unreadable(header, layer, cause)
-    if entry.dtype not in row.types:
-        raise unreadable(header, layer, f"is marked {row.name} but holds {entry.dtype} numbers")
-    shape = (*entry.shape[:-1], entry.shape[-1] * 2) if row.bits == 4 else entry.shape
+        raise unreadable(source, layer, cause)
+    if weight.dtype not in row.types:
+        raise unreadable(source, layer, f"is marked {row.name} but holds {weight.dtype} numbers")
+    shape = (*weight.shape[:-1], weight.shape[-1] * row.values_per_item)
     if fault := _scale_fault(row, shape, parts):
-        raise unreadable(header, layer, f"is {row.name} but has {fault}")
+        raise unreadable(source, layer, f"is {row.name} but has {fault}")
 
-    options = _record(header, description.get("params") or {}, layer) | description
+    options = _record(source, description.get("params") or {}, layer) | description
     rotation = options.get("convrot_groupsize", DEFAULT_ROTATION)
     if not (row.always_rotated or options.get("convrot")):
         rotation = 0
     elif rotation not in _ROTATIONS or shape[-1] % rotation:
-        raise unreadable(header, layer, f"is rotated in runs of {rotation!r}, no power of 4 that divides {shape[-1]}")
+        raise unreadable(source, layer, f"is rotated in runs of {rotation!r}, no power of 4 that divides {shape[-1]}")
     return Stored(row, shape, parts, int(rotation), description)
 
 
-def _scale_fault(row: Format, shape: Shape, parts: Mapping[str, Entry]) -> str | None:
+def _scale_fault(row: Format, shape: Shape, parts: Mapping[str, FileTensor]) -> str | None:
     """Scales of another form belong to another format, and would give noise."""
     if missing := [scale for scale in row.scales if scale not in parts]:
         return f"no {missing[0]}"
@@ -163,8 +184,8 @@ def _scale_fault(row: Format, shape: Shape, parts: Mapping[str, Entry]) -> str |
     return f"a {wrong[0]} of {parts[wrong[0]].dtype} {list(parts[wrong[0]].shape)}" if wrong else None
 
 
-def unreadable(header: Header, layer: str, cause: str) -> QwenBridgeError:
+def unreadable(source: Source, layer: str, cause: str) -> QwenBridgeError:
     return QwenBridgeError(
-        f"In {header.path.name}, {layer} {cause}. Use the model's bf16 file, or one in "
+        f"In {source.path.name}, {layer} {cause}. Use the model's bf16 file, or one in "
         f"{', '.join(name for name, row in FORMATS.items() if not row.is_dense)}."
     )

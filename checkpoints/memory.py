@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from .architecture import Denoiser, is_block_matrix
+from .checkpoint import Checkpoint
 from .formats import Stored
-from .identify import Checkpoint
 from .qwen import Decoder, TextEncoder, Tower
 
 QUANTIZE_BITS = {"none": None, "8bit": 8, "6bit": 6, "4bit": 4}  # widest first
 GROUP = 64  # weights that share a scale and a bias after `quantize`
+
+# How many arrays with a vector for each token one block makes. At the model's width: two norms, queries, keys and
+# values, two more norms and two rotations for those, attention's output and its copy, two output projections and two
+# residual sums, and the block's input. At the MLP's width: the gate and the up projection, their product, and two for
+# a copy that joins or casts them.
+_ARRAYS_OF_WIDTH = 16
+_ARRAYS_OF_MLP_WIDTH = 5
+_LAYERS_AT_ONCE = 2  # an encoder's layer is in memory as read from the file, and again as converted
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Plan:
 
     precision: str = "bfloat16"
     quantize: str = "none"
+    streamed: bool = False  # each weight is read for its use and dropped again
 
     @property
     def weight_size(self) -> int:
@@ -52,13 +61,14 @@ def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
     bits = plan.narrowed_bits(name, stored)
     if dense or len(stored.shape) != 2 or (bits is None and row.is_dense):
         return count * plan.weight_size
-    sizes = {role: entry.nbytes for role, entry in stored.parts.items() if role != "input_scale"}
+    sizes = {role: tensor.nbytes for role, tensor in stored.parts.items() if role != "input_scale"}
     if bits is not None:
-        return count * bits // 8 + 2 * plan.weight_size * count // GROUP + sizes.get("pre_quant_scale", 0)
+        scales_and_biases = 2 * plan.weight_size * count // GROUP
+        return count * bits // 8 + scales_and_biases + sizes.get("pre_quant_scale", 0)
     if row.tiled_scale_group:  # the tiles' padding goes
         sizes["weight_scale"] = sizes["weight"] * 8 // row.bits // row.tiled_scale_group
-    elif stored.is_packed:  # MLX wants scales where the file has none: a byte for fp8, a scale and a bias for integers
-        sizes["groups"] = count // row.packed_group * (2 * plan.weight_size if "I8" in row.types else 1)
+    if (packing := row.packing) and stored.is_packed:
+        sizes["groups"] = count // packing.group * (packing.added_bytes + packing.added_numbers * plan.weight_size)
     return sum(sizes.values())
 
 
@@ -75,15 +85,15 @@ def encoding_bytes(checkpoint: Checkpoint[TextEncoder], plan: Plan, tokens: int,
     decoder, tower = checkpoint.architecture.decoder, checkpoint.architecture.tower
     values = tokens * _values_per_token(decoder)
     if tower is not None and patches:
-        values += tokens * 2 * decoder.depth * decoder.key_heads * decoder.head_width  # kept for the other prompt
+        values += decoder.cache_values(tokens)  # kept, as the negative prompt starts with the same images
         features = tokens * (1 + len(tower.deepstack_blocks)) * decoder.width
         values = max(values, patches * _values_per_token(tower)) + features
     layer = [name for name in checkpoint.tensors if name.startswith("model.layers.0.")]
-    return 2 * weight_bytes(checkpoint, plan, layer) + values * plan.activation_size
+    return _LAYERS_AT_ONCE * weight_bytes(checkpoint, plan, layer) + values * plan.activation_size
 
 
 def _values_per_token(blocks: Denoiser | Decoder | Tower) -> int:
-    return 16 * blocks.width + 5 * blocks.mlp_width
+    return _ARRAYS_OF_WIDTH * blocks.width + _ARRAYS_OF_MLP_WIDTH * blocks.mlp_width
 
 
 def gigabytes(count: float) -> str:

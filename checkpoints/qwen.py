@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from ..errors import QwenBridgeError
 from .architecture import HEAD_WIDTH, Architecture, Shapes, count_blocks, linear, norms, stack, under
-from .header import Shape
+from .checkpoint import Checkpoint
+from .source import Shape
 
 QWEN3_THETA = 1e6
 QWEN3_VL_THETA = 5e6
 _SMALL_TOWER_DEEPSTACK = {24: (5, 11, 17)}  # by depth: Qwen3-VL 2B and 4B
+# Up to the 4B models, the embeddings double as the output head. The wider ones have a head of their own.
+WIDEST_TIED = 2560
 
 
 def _section(config: Mapping[str, Any], name: str, width: int) -> Mapping[str, Any]:
@@ -50,6 +54,21 @@ class Decoder:
             rope_sections=tuple(rope.get("mrope_section", cls.rope_sections)),
             eps=float(text.get("rms_norm_eps", cls.eps)),
         )
+
+    def config(self) -> dict[str, Any]:
+        """The dimensions that vary among released models, as transformers' and ComfyUI's configurations name them."""
+        return {
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width,
+            "num_hidden_layers": self.depth,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_heads,
+        }
+
+    def cache_values(self, tokens: int) -> int:
+        """How many numbers the key-value cache of all layers holds."""
+        return 2 * self.depth * self.key_heads * self.head_width * tokens
 
     def shapes(self, final_norm: bool = True) -> dict[str, Shape]:
         queries, keys = self.heads * self.head_width, self.key_heads * self.head_width
@@ -136,7 +155,7 @@ class TextEncoder(Architecture):
 
     decoder: Decoder = field(default_factory=Decoder)
     tower: Tower | None = None
-    has_final_norm: bool = True  # this and the head only matter for writing text
+    has_final_norm: bool = True  # most families need neither this nor the head, but generation does
     has_head: bool = False
 
     role = "text encoder"
@@ -148,9 +167,16 @@ class TextEncoder(Architecture):
     }
 
     @property
+    def kind(self) -> str:
+        return "Qwen3-VL" if self.tower else "Qwen3"
+
+    @property
+    def can_generate(self) -> bool:
+        return self.has_final_norm and (self.has_head or self.decoder.width <= WIDEST_TIED)
+
+    @property
     def title(self) -> str:
-        kind = "Qwen3-VL" if self.tower else "Qwen3"
-        return f"a {kind} text encoder of width {self.decoder.width} with {self.decoder.depth} layers"
+        return f"a {self.kind} text encoder of width {self.decoder.width} with {self.decoder.depth} layers"
 
     @classmethod
     def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "TextEncoder":
@@ -176,3 +202,11 @@ class TextEncoder(Architecture):
     def layer_numbers(self, layers: tuple[int, ...]) -> list[int]:
         """A family's layers, all counted from 1."""
         return [layer if layer > 0 else self.decoder.depth + 1 + layer for layer in layers]
+
+
+def require_head(checkpoint: Checkpoint[TextEncoder]) -> None:
+    if not checkpoint.architecture.can_generate:
+        raise QwenBridgeError(
+            f"{checkpoint.name} was saved without its output head, so it can encode prompts but not generate text. "
+            "Use a file of the whole model, or a chat model in models/LLM."
+        )

@@ -1,4 +1,4 @@
-"""A tiny model in the HiDream-O1 architecture that draws "a COLOUR SHAPE on COLOUR", so a new install runs at once.
+"""A tiny model in a real architecture that draws "a COLOUR SHAPE on COLOUR", so a new install runs at once.
 
 A full embedding table would be thirty times the rest, so the stored file holds only the rows in use.
 """

@@ -1,4 +1,4 @@
-"""ComfyUI's tokenizer classes for every family, and the rows of (token, weight) pairs that they give."""
+"""ComfyUI's tokenizer classes for every family, and the sequences of (token, weight) pairs that they give."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from comfy import sd1_clip
 
+from .. import host
 from ..errors import QwenBridgeError
-from ..families import FLUX2_KLEIN, HIDREAM_O1, IMAGE_PAD_ID, PAD_ID, QWEN_IMAGE_21, Z_IMAGE, Family, Template
+from ..families import FAMILIES, IMAGE_PAD_ID, PAD_ID, Family, Template
 from .prompt import PromptTokenizer
 from .vocabulary import qwen_vocabulary
 
@@ -17,21 +18,17 @@ if TYPE_CHECKING:
     from comfy.sd import CLIP
     from tokenizers import Tokenizer
 
-Tokens = dict[str, Any]  # what `clip.tokenize` returns: {key: [row]}, and "keep_vision" where the encoder sees images
-Row = list[tuple[Any, ...]]
+Tokens = dict[
+    str, Any
+]  # what `clip.tokenize` returns: {key: [sequence]}, and "keep_vision" where the encoder sees images
+TokenSequence = list[tuple[Any, ...]]
 
 VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
 _NO_THINKING = "<think>\n\n</think>\n\n"
 _CHAT_TURN = Template("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n", image_marker=VISION_BLOCK)
 
 # By name, because not every ComfyUI has them all.
-_STOCK_TOKENIZERS = {
-    "HiDreamO1Tokenizer": HIDREAM_O1,
-    "ZImageTokenizer": Z_IMAGE,
-    "KleinTokenizer": FLUX2_KLEIN,
-    "KleinTokenizer8B": FLUX2_KLEIN,
-    "QwenImage21Tokenizer": QWEN_IMAGE_21,
-}
+_STOCK_TOKENIZERS = {name: family for family in FAMILIES.values() for name in family.stock_tokenizers}
 
 
 def encoder_sees_images(family: Family) -> bool:
@@ -42,11 +39,12 @@ def padded_length(family: Family) -> int:
     return family.encoder.padded_length if family.encoder else 0
 
 
-class RowTokenizer(sd1_clip.SDTokenizer):
-    """Makes a family's one row. It takes the keywords of core's tokenizers, and parses no weights or embeddings."""
+class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
+    """Makes a family's one sequence. It takes core's keywords, and parses no weights or embeddings."""
+
+    skipped = sd1_clip.SDTokenizer  # which would load the vocabulary and invert it, for every CLIP
 
     def __init__(self, family: Family, key: str, embedding_directory: Any, tokenizer_data: dict[str, Any]) -> None:
-        # Core's constructor is not run: it would load the vocabulary and invert it, for every CLIP.
         self.family = family
         self.embedding_key = key
         self.embedding_directory = embedding_directory
@@ -79,7 +77,7 @@ class RowTokenizer(sd1_clip.SDTokenizer):
         thinking: bool | None = None,
         min_length: int | None = None,
         **others: Any,
-    ) -> list[Row]:
+    ) -> list[TokenSequence]:
         pictures = [picture for batch in (*images, image) if batch is not None for picture in _singly(batch)]
         self._refuse_unreadable(pictures, others)
         if prevent_empty_text:
@@ -100,10 +98,10 @@ class RowTokenizer(sd1_clip.SDTokenizer):
         if min_length is None:
             min_length = options.get(f"{self.embedding_key}_min_length", self.min_length)
         min_padding = options.get(f"{self.embedding_key}_min_padding", self.min_padding)
-        row = make_row(prompt.ids, pictures, max(min_length, len(prompt.ids) + min_padding))
+        sequence = make_sequence(prompt.ids, pictures, max(min_length, len(prompt.ids) + min_padding))
         if return_word_ids:  # as in core without weights: the text is word 1, padding word 0
-            row = [(*pair, int(index < len(prompt.ids))) for index, pair in enumerate(row)]
-        return [row]
+            sequence = [(*pair, int(index < len(prompt.ids))) for index, pair in enumerate(sequence)]
+        return [sequence]
 
     def _template(self, chat: bool, llama_template: str | None, thinking: bool | None) -> Template:
         template = _CHAT_TURN if chat else self.family.template
@@ -138,8 +136,8 @@ class FamilyTokenizer(sd1_clip.SD1Tokenizer):
     key: ClassVar[str]
 
     def __init__(self, embedding_directory: Any = None, tokenizer_data: dict[str, Any] | None = None) -> None:
-        rows = partial(RowTokenizer, self.family, self.key)
-        super().__init__(embedding_directory, tokenizer_data or {}, name=self.key, tokenizer=rows)
+        inner = partial(SequenceTokenizer, self.family, self.key)
+        super().__init__(embedding_directory, tokenizer_data or {}, name=self.key, tokenizer=inner)
 
     def tokenize_with_weights(
         self, text: str, return_word_ids: bool = False, *, keep_vision: bool = False, **options: Any
@@ -150,7 +148,7 @@ class FamilyTokenizer(sd1_clip.SD1Tokenizer):
 
 @cache
 def tokenizer_class(family: Family, key: str | None = None) -> type[FamilyTokenizer]:
-    """The tokenizer for a `ClipTarget`. Its rows come under `key`, by default the one that core uses for the family."""
+    """The tokenizer for a `ClipTarget`. Its result comes under `key`, by default core's for the family."""
     return type("FamilyTokenizer", (FamilyTokenizer,), {"family": family, "key": key or family.token_key})
 
 
@@ -162,46 +160,52 @@ def family_of(clip: "CLIP | None") -> Family:
     name = type(tokenizer).__name__
     if name not in _STOCK_TOKENIZERS:
         found = "The loader gave no CLIP" if clip is None else f"This CLIP ({name}) is for another model"
+        *types, last = (_described_type(family) for family in FAMILIES.values() if family.clip_type)
         raise QwenBridgeError(
             f"{found}. Connect the CLIP of a QwenBridge loader or of QwenBridge Tokenizer, or one from Load CLIP "
-            "with type lumina2 (Z-Image), flux2 (FLUX.2 klein) or qwen_image (Qwen-Image 2.1, from ComfyUI 0.37.0)."
+            f"with type {', '.join(types)} or {last}."
         )
     return _STOCK_TOKENIZERS[name]
 
 
-def make_row(ids: Sequence[int], images: Sequence[torch.Tensor], min_length: int) -> Row:
+def _described_type(family: Family) -> str:
+    since = f", from ComfyUI {family.hand_over.first_version}" if family.hand_over else ""
+    return f"{family.clip_type} ({family.title}{since})"
+
+
+def make_sequence(ids: Sequence[int], images: Sequence[torch.Tensor], min_length: int) -> TokenSequence:
     """Core's pairs for `ids`, each image in place of its one <|image_pad|>, padded on the right to `min_length`."""
     entries = ({"type": "image", "data": image, "original_type": "image"} for image in images)
-    row: Row = [(next(entries, token) if token == IMAGE_PAD_ID else token, 1.0) for token in ids]
-    return row + [(PAD_ID, 1.0)] * (min_length - len(row))
+    sequence: TokenSequence = [(next(entries, token) if token == IMAGE_PAD_ID else token, 1.0) for token in ids]
+    return sequence + [(PAD_ID, 1.0)] * (min_length - len(sequence))
 
 
-def row_ids(tokens: Tokens) -> list[int]:
-    """The ids of the one row, without its padding. An image counts as one <|image_pad|>."""
-    ids = [IMAGE_PAD_ID if isinstance(token, dict) else int(token) for token in _row_tokens(tokens)]
+def sequence_ids(tokens: Tokens) -> list[int]:
+    """The ids of the one sequence, without its padding. An image counts as one <|image_pad|>."""
+    ids = [IMAGE_PAD_ID if isinstance(token, dict) else int(token) for token in _sequence_tokens(tokens)]
     while len(ids) > 1 and ids[-1] == PAD_ID:
         ids.pop()
     return ids
 
 
-def row_length(tokens: Tokens) -> int:
-    """How many entries the one row has, with its padding."""
-    return len(_row_tokens(tokens))
+def sequence_length(tokens: Tokens) -> int:
+    """How many entries the one sequence has, with its padding."""
+    return len(_sequence_tokens(tokens))
 
 
-def row_images(tokens: Tokens) -> list[torch.Tensor]:
-    """The images of the one row, each [1, H, W, C] in 0..1."""
-    return [token["data"] for token in _row_tokens(tokens) if isinstance(token, dict)]
+def sequence_images(tokens: Tokens) -> list[torch.Tensor]:
+    """The images of the one sequence, each [1, H, W, C] in 0..1."""
+    return [token["data"] for token in _sequence_tokens(tokens) if isinstance(token, dict)]
 
 
-def _row_tokens(tokens: Tokens) -> list[Any]:
-    rows = [row for value in tokens.values() if isinstance(value, list) for row in value]
-    if len(rows) != 1 or any(weight != 1.0 or torch.is_tensor(token) for token, weight, *_ in rows[0]):
+def _sequence_tokens(tokens: Tokens) -> list[Any]:
+    sequences = [sequence for value in tokens.values() if isinstance(value, list) for sequence in value]
+    if len(sequences) != 1 or any(weight != 1.0 or torch.is_tensor(token) for token, weight, *_ in sequences[0]):
         raise QwenBridgeError(
-            "These tokens hold several rows, weights or embeddings, and this model reads one row of plain text. "
+            "These tokens hold several sequences, weights or embeddings, and this model reads one plain text. "
             "Encode the prompt with QwenBridge Encode or CLIP Text Encode."
         )
-    return [token for token, *_ in rows[0]]
+    return [token for token, *_ in sequences[0]]
 
 
 def _singly(batch: torch.Tensor) -> Sequence[torch.Tensor]:

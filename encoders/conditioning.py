@@ -7,7 +7,7 @@ import torch
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, TIMESTEP_ID, Family
 from ..notices import notify
-from .clip_tokenizer import VISION_BLOCK, Tokens, encoder_sees_images, family_of, make_row, padded_length
+from .clip_tokenizer import VISION_BLOCK, Tokens, encoder_sees_images, family_of, make_sequence, padded_length
 from .prepared import CONDITIONING_KEY, Prepared, Prompt, References
 from .prompt import Overflow, PromptTokenizer
 
@@ -51,7 +51,7 @@ def encode_prompts(
     images = [torch.tensor(picture)[None] / 255 for picture in pictures]
 
     def encode(prepared: Prompt, ids: tuple[int, ...]) -> Conditioning:
-        tokens: Tokens = {clip.tokenizer.clip_name: [make_row(ids, images, padded_length(family))]}
+        tokens: Tokens = {clip.tokenizer.clip_name: [make_sequence(ids, images, padded_length(family))]}
         if encoder_sees_images(family):
             tokens["keep_vision"] = False
         extras: dict[str, Any] = {
@@ -78,7 +78,7 @@ def _tokenize(
         notify(f"The raw {name} does not end in <|boi_token|><|tms_token|>, which {family.title} needs to draw.")
     if not image_tokens:
         return prompt, prompt.ids
-    # Core's encoders grow each image from one entry, and core's HiDream-O1 inserts the whole vision blocks itself.
+    # Core's encoders grow each image from one entry, and a stock denoiser that reads ids inserts whole vision blocks.
     kept = text.removesuffix(prompt.trimmed)
     if encoder_sees_images(family):
         return prompt, tokenizer.encode(kept, image_tokens=[1] * len(image_tokens), raw=raw, name=name).ids

@@ -1,4 +1,4 @@
-"""HiDream-O1's layout boxes: read from JSON as people paste it."""
+"""Layout boxes, read from JSON as people paste it."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Draws a layout as HiDream-O1 saw it in training: outlines on black, and a matching border on each reference."""
+"""Draws a layout as the model saw it in training: outlines on black, and a matching border on each reference."""
 
 import math
 
@@ -55,7 +55,7 @@ def draw_layout(layout: Layout, size: Size) -> tuple[Image.Image, dict[int, Colo
     ranked = sorted(range(len(boxes)), key=lambda index: -areas[index])
     if left_out := sorted(ranked[DRAWN_BOXES:]):
         numbers = ", ".join(str(index + 1) for index in left_out)
-        notify(f"HiDream-O1 is shown only the {DRAWN_BOXES} largest boxes. Left out: {numbers}.")
+        notify(f"The model is shown only the {DRAWN_BOXES} largest boxes. Left out: {numbers}.")
     thickest = int(math.sqrt(size[0] * size[1]) * 0.05)
     thinning = max(1, thickest // DRAWN_BOXES)
     picture = Image.new("RGB", size)

@@ -9,7 +9,7 @@ from comfy.supported_models_base import ClipTarget
 from ..errors import QwenBridgeError
 from ..families import Family
 from ..notices import notify
-from .clip_tokenizer import Tokens, row_ids, row_images, tokenizer_class
+from .clip_tokenizer import Tokens, sequence_ids, sequence_images, tokenizer_class
 from .image_processor import ImageProcessor
 from .prepared import CONDITIONING_KEY, Prepared, Prompt
 from .prompt import expand_image_pads, opening_text
@@ -18,7 +18,7 @@ from .vocabulary import qwen_vocabulary
 
 def id_extras(family: Family, tokens: Tokens) -> dict[str, Any]:
     """What every conditioning of the pack carries: core's `text_input_ids`, and the prompt with its pads expanded."""
-    ids, images = row_ids(tokens), row_images(tokens)
+    ids, images = sequence_ids(tokens), sequence_images(tokens)
     processor = ImageProcessor()
     sizes = [processor.resized_size((image.shape[2], image.shape[1])) for image in images]
     image_tokens = [width * height // (processor.patch_size * processor.merge_size) ** 2 for width, height in sizes]
@@ -29,7 +29,7 @@ def id_extras(family: Family, tokens: Tokens) -> dict[str, Any]:
 
 
 class PassthroughEncoder(torch.nn.Module):
-    """Stands where a text encoder would. HiDream-O1 needs no more, since its denoiser reads the ids itself."""
+    """Stands where a text encoder would. A denoiser that reads the ids itself needs no more."""
 
     disable_offload = True  # keeps ComfyUI's dynamic memory management away from a module with nothing to manage
 
@@ -41,12 +41,12 @@ class PassthroughEncoder(torch.nn.Module):
 
     def encode_token_weights(self, tokens: Tokens) -> tuple[torch.Tensor, None, dict[str, Any]]:
         extras = id_extras(self.family, tokens)
-        # A conditioning must have a tensor. As in core's HiDream-O1 it is the ids again: [1, T, 1], exact in float32.
+        # A conditioning must have a tensor. As in core it is the ids again: [1, T, 1], exact in float32.
         return extras["text_input_ids"][..., None].float(), None, extras
 
     def generate(self, *args: Any, **options: Any) -> NoReturn:
         raise QwenBridgeError(
-            "This CLIP only tokenizes: it has no weights to write text with. "
+            "This CLIP only tokenizes: it has no weights to generate text with. "
             "Connect one from QwenBridge Text Encoder Loader."
         )
 

@@ -10,7 +10,7 @@ from ..families import IMAGE_PAD_ID
 
 Grid = tuple[int, int]  # rows, columns
 
-PATCHES_START = 4096  # HiDream-O1's target lies here, however long the text
+PATCHES_START = 4096  # a picture that follows the text starts here, however long the text
 
 
 def text_positions(ids: Sequence[int], token_grids: Sequence[Grid] = ()) -> NDArray[np.int64]:
@@ -26,7 +26,7 @@ def text_positions(ids: Sequence[int], token_grids: Sequence[Grid] = ()) -> NDAr
 
 
 def patch_positions(patch_grids: Sequence[Grid]) -> NDArray[np.int64]:
-    """[patches, 3] for HiDream-O1's target and the references that follow it."""
+    """[patches, 3] for a picture after the text, and the references that follow it."""
     starts = itertools.accumulate(map(max, patch_grids), initial=PATCHES_START)
     return np.concatenate([_cells(grid, start) for grid, start in zip(patch_grids, starts, strict=False)])
 

@@ -22,7 +22,7 @@ OVERFLOW_MODES: tuple[Overflow, ...] = get_args(Overflow)
 # Prose has about four characters to a token. Far longer text is refused before any time goes into it.
 MAX_PROMPT_CHARACTERS = 16 * MAX_PROMPT_TOKENS
 
-_HIDREAM_MARKERS = ("<|boi_token|>", "<|bor_token|>", "<|eor_token|>", "<|bot_token|>", "<|tms_token|>")
+_DRAWING_MARKERS = ("<|boi_token|>", "<|bor_token|>", "<|eor_token|>", "<|bot_token|>", "<|tms_token|>")
 _SYSTEM_TURN = re.compile(r"\A<\|im_start\|>system\n.*?<\|im_end\|>\n", re.DOTALL)
 
 
@@ -53,8 +53,8 @@ class PromptTokenizer:
     def __init__(self, family: str | Family, folder: str | Path | None = None) -> None:
         self.family = get_family(family)
         self.folder = folder
-        # The other families' models have no trained rows for HiDream-O1's markers.
-        self._inert = () if _HIDREAM_MARKERS[-1] in self.family.template.closing else _HIDREAM_MARKERS
+        # Only a model whose template uses these markers has trained embeddings for them.
+        self._inert = () if _DRAWING_MARKERS[-1] in self.family.template.closing else _DRAWING_MARKERS
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

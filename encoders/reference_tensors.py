@@ -46,7 +46,7 @@ def encode_references(
             f"The limit is {MAX_PICTURE_SIDE} x {MAX_PICTURE_SIDE}: set width and height, or crop the image."
         )
     _show_costs(references, arrays)
-    # Core's HiDream-O1 sizes its references by itself, so it gets them from before the last resize.
+    # A stock model that works on pixels sizes its references by itself, so it gets them from before the last resize.
     if encoder is not None:
         latents = [encoder.encode(_as_image(picture)) for picture in references.pictures]
     elif isinstance(references, LayoutReferences):
@@ -59,7 +59,10 @@ def encode_references(
 def empty_latent(references: References, batch_size: int) -> dict[str, Any]:
     family = FAMILIES[references.family]
     scale = family.latent_scale
-    samples = torch.zeros(batch_size, family.latent_channels, references.height // scale, references.width // scale)
+    frames = (1,) * (family.latent_rank - 4)
+    samples = torch.zeros(
+        batch_size, family.latent_channels, *frames, references.height // scale, references.width // scale
+    )
     return {"samples": samples, "downscale_ratio_spacial": scale}
 
 
@@ -81,7 +84,7 @@ def _checked_vae(family: Family, vae: "VAE | None") -> "VAE":
             "Choose a vae_name in the loader, and connect its VAE to this node."
         )
     channels, scale = vae.latent_channels, vae.spacial_compression_encode()
-    if (channels, scale, vae.latent_dim) != (family.latent_channels, family.latent_scale, 2):
+    if (channels, scale, vae.latent_dim) != (family.latent_channels, family.latent_scale, family.latent_rank - 2):
         raise QwenBridgeError(
             f"This VAE is another model's: it makes {channels} channels at 1/{scale} size, where {family.title} needs "
             f"{family.latent_channels} at 1/{family.latent_scale}. Connect {family.title}'s VAE."

@@ -29,6 +29,7 @@ class _Request:
 class Rule:
     prepare: Callable[[_Request], References]
     size_step: int  # the target's sides are multiples of this
+    sizing: str  # what it does with `resolution`, to follow a family's title
     keeps_alpha: bool = False
     takes_layout: bool = False
     uses_vae: bool = True
@@ -52,9 +53,15 @@ def _common_area(request: _Request) -> References:
 
 
 _RULES = {
-    "patch_budget": Rule(_patch_budget, references_patch_budget.PATCH, takes_layout=True, uses_vae=False),
-    "megapixel_cap": Rule(_megapixel_cap, references_latent.KLEIN_STEP),
-    "common_area": Rule(_common_area, references_latent.QWEN_STEP, keeps_alpha=True),
+    "patch_budget": Rule(
+        _patch_budget,
+        references_patch_budget.PATCH,
+        "goes by width and height instead",
+        takes_layout=True,
+        uses_vae=False,
+    ),
+    "megapixel_cap": Rule(_megapixel_cap, references_latent.CAPPED_STEP, "only shrinks"),
+    "common_area": Rule(_common_area, references_latent.COMMON_AREA_STEP, "also enlarges", keeps_alpha=True),
 }
 
 
@@ -63,6 +70,10 @@ def reference_rule(family: Family) -> Rule:
         editors = ", ".join(other.title for other in FAMILIES.values() if other.reference_rule)
         raise QwenBridgeError(f"{family.title} takes no reference images. To edit, use one of: {editors}.")
     return _RULES[family.reference_rule]
+
+
+def takes_layout(family: Family) -> bool:
+    return family.reference_rule is not None and reference_rule(family).takes_layout
 
 
 def nearest_trained_size(family: str | Family, width: int, height: int) -> Size:
@@ -82,7 +93,7 @@ def prepare_references(
     """Size `images`, each from Pillow or [H, W, 1, 3 or 4] in 0..1 or uint8, as the family's authors do.
 
     With `width` and `height` 0 the target follows the first image. `resolution` is the side of the square whose
-    area each reference gets, or 0 for its own size; HiDream-O1 has no use for it.
+    area each reference gets, or 0 for its own size; a family that sizes them by the target has no use for it.
     """
     family = get_family(family)
     rule = reference_rule(family)

@@ -1,4 +1,4 @@
-"""References that reach the denoiser through a VAE: FLUX.2 klein's and Qwen-Image 2.1's."""
+"""References that reach the denoiser through a VAE: each capped at an area, or all scaled to one."""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from .image_processor import ImageProcessor
 from .pixels import Size, crop_centre, to_pillow
 from .prepared import References
 
-KLEIN_STEP = 16
-QWEN_STEP = 32  # one vision token
+CAPPED_STEP = 16
+COMMON_AREA_STEP = 32  # one vision token
 
-# klein's authors refuse references that are smaller or longer than this.
-_KLEIN_SHORTEST_SIDE = 64
-_KLEIN_LONGEST_ASPECT = 8
+# The authors of the capped rule refuse references that are smaller or longer than this.
+_SHORTEST_SIDE = 64
+_LONGEST_ASPECT = 8
 
 
 def prepare_capped(family: Family, images: Sequence[np.ndarray], target: Size | None, resolution: int) -> References:
@@ -31,18 +31,18 @@ def _capped(family: Family, image: np.ndarray, resolution: int, number: int) -> 
     height, width = image.shape[:2]
     scale = min(1.0, math.sqrt(resolution**2 / (width * height))) if resolution else 1.0
     scaled = int(width * scale), int(height * scale)
-    cropped = scaled[0] // KLEIN_STEP * KLEIN_STEP, scaled[1] // KLEIN_STEP * KLEIN_STEP
+    cropped = scaled[0] // CAPPED_STEP * CAPPED_STEP, scaled[1] // CAPPED_STEP * CAPPED_STEP
     if min(cropped) == 0:
-        remedy = "Enlarge it." if min(width, height) < KLEIN_STEP else "Raise resolution."
+        remedy = "Enlarge it." if min(width, height) < CAPPED_STEP else "Raise resolution."
         raise QwenBridgeError(
-            f"Image {number} comes to {scaled[0]} x {scaled[1]}, and {family.title} needs {KLEIN_STEP} pixels "
+            f"Image {number} comes to {scaled[0]} x {scaled[1]}, and {family.title} needs {CAPPED_STEP} pixels "
             f"each way. {remedy}"
         )
     _check_area(cropped, number)
-    if min(width, height) < _KLEIN_SHORTEST_SIDE or max(width, height) > _KLEIN_LONGEST_ASPECT * min(width, height):
+    if min(width, height) < _SHORTEST_SIDE or max(width, height) > _LONGEST_ASPECT * min(width, height):
         notify(
-            f"Image {number} is {width} x {height}. {family.title} is meant for sides of {_KLEIN_SHORTEST_SIDE} "
-            f"or more and shapes up to {_KLEIN_LONGEST_ASPECT}:1, so it may follow this one poorly."
+            f"Image {number} is {width} x {height}. {family.title} is meant for sides of {_SHORTEST_SIDE} "
+            f"or more and shapes up to {_LONGEST_ASPECT}:1, so it may follow this one poorly."
         )
     return crop_centre(to_pillow(image, "RGB").resize(scaled, Image.Resampling.LANCZOS), cropped)
 
@@ -67,7 +67,10 @@ def _common_area_size(image: np.ndarray, resolution: int, number: int) -> Size:
         aspect = width / height
         width = math.sqrt(resolution**2 * aspect)
         height = width / aspect
-    size = max(1, round(width / QWEN_STEP)) * QWEN_STEP, max(1, round(height / QWEN_STEP)) * QWEN_STEP
+    size = (
+        max(1, round(width / COMMON_AREA_STEP)) * COMMON_AREA_STEP,
+        max(1, round(height / COMMON_AREA_STEP)) * COMMON_AREA_STEP,
+    )
     _check_area(size, number)
     if max(size) > MAX_REFERENCE_ASPECT * min(size):
         raise QwenBridgeError(

@@ -1,4 +1,4 @@
-"""HiDream-O1's references: the more there are, the smaller each one's patch copy and vision copy."""
+"""References as pixel patches: the more there are, the smaller each one's patch copy and vision copy."""
 
 import math
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ def fit(picture: Image.Image, side: int, number: int) -> Image.Image:
 def _require_area(size: Size, number: int) -> Size:
     if min(size) == 0:
         raise QwenBridgeError(
-            f"Image {number} would be under {PATCH} pixels across at the size that HiDream-O1 gives it. "
+            f"Image {number} would be under {PATCH} pixels across at the size that the model gives it. "
             "Crop it closer to a square, use fewer images, or raise width and height."
         )
     return size

@@ -1,8 +1,8 @@
 """What a conditioning's tokens say, piece by piece. The inspector node gives this as JSON:
 
     {"entries": [                        one for each entry of the conditioning; Conditioning (Combine) makes several
-      {"family": "z_image",              or null, when the ids come from elsewhere and do not tell
-       "title": "Z-Image",               or null
+      {"family": "its_name",             or null, when the ids come from elsewhere and do not tell
+       "title": "Its Title",             or null
        "token_count": 10,                template and images included, padding not: the sum of the pieces' counts
        "trained_length": 512,            or null, where the authors set none
        "raw": false,                     no template was added, and typed markers are live
@@ -24,7 +24,7 @@ from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, HIDREAM_O1, IMAGE_PAD_ID, TIMESTEP_ID, Family
+from ..families import FAMILIES, IMAGE_PAD_ID, TIMESTEP_ID, Family
 from .prepared import CONDITIONING_KEY
 from .prompt import opening_text
 from .vocabulary import character_boundaries, qwen_vocabulary
@@ -71,7 +71,7 @@ def _entry_report(tensor: "torch.Tensor", extras: dict[str, Any]) -> dict[str, A
     prepared = extras.get(CONDITIONING_KEY)
     prompt = prepared.prompt if prepared else None
     ids = list(prompt.ids) if prompt else extras["text_input_ids"].flatten().tolist()
-    family = FAMILIES[prompt.family] if prompt else HIDREAM_O1 if ids[-1:] == [TIMESTEP_ID] else None
+    family = FAMILIES[prompt.family] if prompt else _family_by_ending(ids)
     pieces = _pieces(ids)
     if family is not None:
         _mark_template(pieces, family)
@@ -83,7 +83,7 @@ def _entry_report(tensor: "torch.Tensor", extras: dict[str, Any]) -> dict[str, A
         notes.append("This conditioning has been zeroed out. The tokens are those from before.")
     elif tensor.shape[-1] == 1 and tensor.flatten().tolist() != extras["text_input_ids"].flatten().tolist():
         notes.append("A node such as Conditioning (Concat) or (Average) came between. It cannot change these tokens.")
-    if family is HIDREAM_O1 and extras.get("reference_latents") and IMAGE_PAD_ID not in ids:
+    if family is not None and family.encoder is None and extras.get("reference_latents") and IMAGE_PAD_ID not in ids:
         notes.append("The reference images get their tokens at sampling time, so those are not shown.")
     return {
         "family": family and family.name,
@@ -95,6 +95,12 @@ def _entry_report(tensor: "torch.Tensor", extras: dict[str, Any]) -> dict[str, A
         "pieces": pieces,
         "notes": notes,
     }
+
+
+def _family_by_ending(ids: list[int]) -> Family | None:
+    """Of stock conditionings, only those for a denoiser that reads ids have any, and they end in its time token."""
+    readers = (family for family in FAMILIES.values() if family.encoder is None)
+    return next(readers, None) if ids[-1:] == [TIMESTEP_ID] else None
 
 
 def _pieces(ids: list[int]) -> list[Piece]:

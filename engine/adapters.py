@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from .runtime import Floats
+from .step import Floats
 
 Rows = NDArray[np.int64] | None  # which rows of a tensor are given; None for all
 

@@ -1,7 +1,7 @@
 """Each number format in MLX: how to decode it, and how to multiply by its bytes as they are."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..checkpoints.formats import Stored
 
 # A stored tensor's arrays. Whatever belongs to rows has them as its first of two axes.
 Parts = Mapping[str, mx.array]
+Arranger = Callable[[mx.array, Stored], mx.array]
 
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _E8M0_ONE = 127
@@ -45,6 +46,8 @@ class Codec:
 
     decode: Callable[[Parts], mx.array]
     pack: Callable[[Parts, mx.Dtype], Packed] | None = None
+    # By role, how to give a companion tensor the weight's rows as its first axis. Others stay as they are.
+    arrangers: Mapping[str, Arranger] = field(default_factory=lambda: {"weight_scale": _column})
 
 
 def _bytes(parts: Parts, role: str = "weight") -> mx.array:
@@ -83,10 +86,10 @@ def _w4a4(parts: Parts) -> mx.array:
 
 def _w4a8(parts: Parts) -> mx.array:
     codebook = parts.get("weight_codebook", mx.arange(-8, 8)).astype(mx.float32)
-    levels = codebook[_nibbles(_bytes(parts) & 15, _bytes(parts) >> 4)]
+    decoded = codebook[_nibbles(_bytes(parts) & 15, _bytes(parts) >> 4)]
     relative = parts["weight_s_rel"]
     relative = _e4m3(relative) if relative.dtype == mx.uint8 else relative
-    values = mx.clip(mx.round(_by_blocks(levels, relative)), -127, 127) * parts["weight_s_channel"]
+    values = mx.clip(mx.round(_by_blocks(decoded, relative)), -127, 127) * parts["weight_s_channel"]
     if (correction := parts.get("weight_correction")) is not None:
         values = (values.reshape(*correction.shape, -1) + correction[..., None]).flatten(-2)
     return values
@@ -119,6 +122,19 @@ def _pack_signed(bits: int, sign_bits: int) -> Callable[[Parts, mx.Dtype], Packe
     return pack
 
 
+def _column(factor: mx.array, stored: Stored) -> mx.array:
+    """One number, or one for each row."""
+    return factor.astype(mx.float32).reshape(() if factor.size == 1 else (-1, 1))
+
+
+def _untiled(scales: mx.array, stored: Stored) -> mx.array:
+    """Block scales lie in tiles of 128 rows by 4 columns, each ordered (row % 32, row // 32, column)."""
+    rows, items = stored.parts["weight"].shape
+    columns = items * stored.format.values_per_item // stored.format.tiled_scale_group
+    tiles = scales.reshape(-1, (columns + 3) // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
+    return mx.contiguous(tiles.flatten(0, 2).flatten(1)[:rows, :columns])
+
+
 _AS_STORED = Codec(lambda parts: parts["weight"])
 
 CODECS = {
@@ -127,30 +143,20 @@ CODECS = {
     "float16": _AS_STORED,
     "float8_e4m3fn": Codec(lambda parts: _e4m3(_bytes(parts)), _pack_e4m3),
     "float8_e5m2": Codec(_e5m2),
-    "mxfp8": Codec(_mxfp8, _pack_mxfp8),
-    "nvfp4": Codec(_nvfp4, _pack_nvfp4),
+    "mxfp8": Codec(_mxfp8, _pack_mxfp8, arrangers={"weight_scale": _untiled}),
+    "nvfp4": Codec(_nvfp4, _pack_nvfp4, arrangers={"weight_scale": _untiled, "weight_scale_2": _column}),
     "int8_tensorwise": Codec(lambda parts: parts["weight"], _pack_signed(8, 0x80)),
     "convrot_w4a4": Codec(_w4a4, _pack_signed(4, 0x88)),
-    "asym_w4a8_int8": Codec(_w4a8),
+    "asym_w4a8_int8": Codec(
+        _w4a8, arrangers={"weight_s_channel": _column, "weight_correction": lambda part, stored: part.T}
+    ),
 }
 
 
-def by_rows(stored: Stored, role: str, part: mx.array) -> mx.array:
+def arranged(stored: Stored, role: str, part: mx.array) -> mx.array:
     """A companion tensor with the weight's rows as its first axis, or as one number."""
-    if role == "weight_scale" and (group := stored.format.tiled_scale_group):
-        rows, stored_inputs = stored.parts["weight"].shape
-        return _untiled(part, rows, stored_inputs * 8 // stored.format.bits // group)
-    if role == "weight_correction":
-        return part.T
-    if role in ("weight_scale", "weight_scale_2", "weight_s_channel"):
-        return part.astype(mx.float32).reshape(() if part.size == 1 else (-1, 1))
-    return part
-
-
-def _untiled(scales: mx.array, rows: int, columns: int) -> mx.array:
-    """Block scales lie in tiles of 128 rows by 4 columns, each ordered (row % 32, row // 32, column)."""
-    tiles = scales.reshape(-1, (columns + 3) // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
-    return mx.contiguous(tiles.flatten(0, 2).flatten(1)[:rows, :columns])
+    arrange = CODECS[stored.format.name].arrangers.get(role)
+    return part if arrange is None else arrange(part, stored)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Writes text with a Qwen3 or Qwen3-VL text encoder, one token at a time."""
+"""Generates text with a Qwen3 or Qwen3-VL text encoder, one token at a time."""
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -10,20 +10,23 @@ from ..errors import QwenBridgeError
 from .formats import Packed
 from .layers import rms_norm
 from .matrix import Dense, Encoded, Matrix
-from .qwen3 import Embedded, Ids
+from .qwen3 import DecoderLayer, Embedded
 from .rope import Rope
-from .runtime import Floats, Runtime, release_cache
+from .runtime import Runtime, release_cache
+from .step import Floats, Ids, Place
 from .text_encoder import Model
 from .token_sampler import Sampler, Sampling
-from .vision import see
+from .vision import encode_images
 
-_LAST_ROW = slice(-1, None)
-_SPARE_ROWS = 256
+_LAST_TOKEN = slice(-1, None)
+_SPARE_TOKENS = 256
 _NOT_FINITE = -1  # in place of a token, so that the check needs no wait of its own
+
+_State = tuple[mx.array, list[mx.array]]  # the hidden states, and a layer's cache, which is evaluated with them
 
 
 class KeyValueCache:
-    """One layer's attention over all rows so far. A new row is written in place, into room that grows by half."""
+    """One layer's attention over all tokens so far. A new token's keys go into spare room, which grows by half."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.buffers: list[mx.array] = []  # keys and values, [1, key heads, room, head width] each
@@ -34,7 +37,7 @@ class KeyValueCache:
         start = self._length
         end = self._length = start + k.shape[2]
         if not self.buffers:
-            self.buffers = [_with_room(rows, _SPARE_ROWS) for rows in (k, v)]
+            self.buffers = [_with_room(new, _SPARE_TOKENS) for new in (k, v)]
             return self._runtime.attend(q, k, v, causal=True)
         if end > self.buffers[0].shape[2]:
             self.buffers = [_with_room(buffer, end // 2) for buffer in self.buffers]
@@ -44,25 +47,25 @@ class KeyValueCache:
         return self._runtime.attend(q, keys[:, :, :end], values[:, :, :end])
 
 
-def _with_room(rows: mx.array, spare: int) -> mx.array:
-    return mx.pad(rows, [(0, 0), (0, 0), (0, spare), (0, 0)])
+def _with_room(buffer: mx.array, spare: int) -> mx.array:
+    return mx.pad(buffer, [(0, 0), (0, 0), (0, spare), (0, 0)])
 
 
 @dataclass(frozen=True)
 class _TextRope:
-    """For one row of text, whose three positions are equal: a single fused operation, and no table from the host."""
+    """For one token of text, whose three positions are equal: a single fused operation, and no table from the host."""
 
     position: int
     theta: float
 
-    def __getitem__(self, rows: slice) -> "_TextRope":
+    def __getitem__(self, tokens: slice) -> "_TextRope":
         return self
 
     def __call__(self, x: mx.array) -> mx.array:
         return mx.fast.rope(x, x.shape[-1], traditional=False, base=self.theta, scale=1, offset=self.position)
 
 
-class _Writer:
+class _Generator:
     def __init__(self, model: Model) -> None:
         self.runtime, self.decoder = model.runtime, model.decoder
         self.caches = [KeyValueCache(model.runtime) for _ in range(len(model.decoder.layers))]
@@ -73,14 +76,17 @@ class _Writer:
         self.lm_head = weights.linear("lm_head") if model.architecture.has_head else self.embed_tokens
 
     def read_prompt(self, embedded: Embedded, positions: Ids) -> mx.array:
-        """The logits after a prompt. Of the last layer, only the last row is needed."""
-        x, rope = embedded.rows, self.decoder.rope(positions)
-        for index, (layer, cache) in enumerate(zip(self.decoder.layers, self.caches, strict=True)):
-            if cache is self.caches[-1]:
-                x = layer(x, rope, cache, rows=_LAST_ROW)
-            else:
-                x = embedded.with_deepstack(layer(x, rope, cache), index)
-            self.runtime.settle(x, cache.buffers)
+        """The logits after a prompt. Of the last layer, only the last token is needed."""
+        rope = self.decoder.rope(positions)
+
+        def through(layer: DecoderLayer, state: _State, place: Place) -> _State:
+            cache = self.caches[place.number]
+            if place.is_last:
+                return layer(state[0], rope, cache, queries=_LAST_TOKEN), cache.buffers
+            return embedded.with_deepstack(layer(state[0], rope, cache), place.number), cache.buffers
+
+        start: _State = embedded.embeddings, []
+        x, _ = self.decoder.layers.run(start, through)
         return self.lm_head(self.norm(x))
 
     def read_token(self, token: mx.array, position: int) -> mx.array:
@@ -88,8 +94,11 @@ class _Writer:
         (table,) = self.embed_tokens.matrices
         x = _rows(table, token).astype(self.runtime.dtype)
         rope = _TextRope(position, self.decoder.dimensions.theta)
-        for layer, cache in zip(self.decoder.layers, self.caches, strict=True):
-            x = layer(x, cast(Rope, rope), cache)
+
+        def through(layer: DecoderLayer, x: mx.array, place: Place) -> mx.array:
+            return layer(x, cast(Rope, rope), self.caches[place.number])
+
+        x = self.decoder.layers.run(x, through, lazily=True)
         return self.lm_head(self.norm(x))
 
 
@@ -122,8 +131,8 @@ def generate(
 
     `positions` is [T, 3], and `images` the pixel values and their grids.
     """
-    vision = see(model.weights.at("model.visual"), model.architecture.tower, *images) if images else ()
-    writer, sampler = _Writer(model), Sampler(sampling)
+    vision = encode_images(model.weights.at("model.visual"), model.architecture.tower, *images) if images else ()
+    generator, sampler = _Generator(model), Sampler(sampling)
 
     def pick(logits: mx.array) -> mx.array:
         return mx.where(mx.isfinite(logits).all(), sampler(logits).astype(mx.int32), _NOT_FINITE)
@@ -131,23 +140,23 @@ def generate(
     def checked(token: mx.array) -> int:
         if (value := cast(int, token.item())) == _NOT_FINITE:
             raise QwenBridgeError(
-                f"{model.weights.checkpoint.name} gave NaN or infinite values while writing. Lower a LoRA's strength, "
-                "or set precision to float32. If that does not help, download the file again."
+                f"{model.weights.checkpoint.name} gave NaN or infinite values while generating. Lower a LoRA's "
+                "strength, or set precision to float32. If that does not help, download the file again."
             )
         return value
 
-    token = pick(writer.read_prompt(model.decoder.embed(ids, vision), positions))
+    token = pick(generator.read_prompt(model.decoder.embed(ids, vision), positions))
     mx.async_eval(token)
     first_position = int(positions.max()) + 1
     try:
         # The next step is queued before a token is waited for, so the device works while Python builds and shows.
         for position in range(first_position, first_position + max_tokens - 1):
-            following = pick(writer.read_token(token, position))
+            following = pick(generator.read_token(token, position))
             mx.async_eval(following)
             yield checked(token)
             token = following
         yield checked(token)
     finally:
         mx.synchronize()
-        del writer, vision
+        del generator, vision
         release_cache()

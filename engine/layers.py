@@ -1,20 +1,25 @@
 """The small pieces that the models share. Sequences are [T, width]: the engine runs one picture at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from ..checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES
+from .blocks import Blocks
 from .runtime import Runtime, fused
+from .step import Place
 from .weights import Weights
 
 Layer = Callable[[mx.array], mx.array]
 KeysValues = tuple[mx.array, mx.array]  # [1, heads, T, head width] each
 Attention = Callable[[mx.array, mx.array, mx.array], mx.array]  # queries, keys, values -> [T, width]
+Recorded = tuple[mx.array, list[KeysValues]]  # hidden states, with keys and values to evaluate along with them
+B = TypeVar("B")
 
-EVERY_ROW = slice(None)
+ALL_TOKENS = slice(None)
 
 
 def rms_norm(weights: Weights, module: str, eps: float) -> Layer:
@@ -56,8 +61,8 @@ def heads(x: mx.array, head_width: int = HEAD_WIDTH) -> mx.array:
     return x.reshape(1, len(x), -1, head_width).transpose(0, 2, 1, 3)
 
 
-def after(past: KeysValues | None, runtime: Runtime, causal: bool = False) -> Attention:
-    """Attention that also sees the kept keys and values of earlier rows."""
+def attention_with_past(past: KeysValues | None, runtime: Runtime, causal: bool = False) -> Attention:
+    """Attention that also sees the kept keys and values of earlier tokens."""
 
     def attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         if past is not None:
@@ -75,6 +80,25 @@ def recording(record: list[KeysValues], attention: Attention) -> Attention:
         return attention(q, k, v)
 
     return recorded
+
+
+def keys_values_of(
+    blocks: Blocks[B],
+    x: mx.array,
+    call: Callable[[B, mx.array, Attention, Place], mx.array],
+    project: Callable[[B, mx.array], KeysValues],
+    attention: Attention,
+) -> Iterator[KeysValues]:
+    """Each block's keys and values for `x`, computed when asked for. The last block only has to `project` them."""
+
+    def through(block: B, state: Recorded, place: Place) -> Recorded:
+        if place.is_last:
+            return state[0], [compact(*project(block, state[0]))]
+        record: list[KeysValues] = []
+        return call(block, state[0], recording(record, attention), place), record
+
+    start: Recorded = x, []
+    return (record[0] for _, record in blocks.states(start, through))
 
 
 def compact(k: mx.array, v: mx.array) -> KeysValues:

@@ -68,7 +68,7 @@ class Matrix:
 def as_stored(stored: Stored, parts: Parts) -> Matrix:
     """A tensor of any format and rank, nothing converted yet."""
     decode, factor = CODECS[stored.format.name].decode, stored.format.factor
-    crop = (slice(stored.shape[0]), slice(stored.shape[-1])) if stored.format.tiled_scale_group else ()
+    crop = tuple(map(slice, stored.shape)) if stored.is_padded else ()
 
     def scaled(parts: Parts) -> mx.array:
         # Before any cast: e5m2's own numbers reach 57,344, and their sums would overflow float16.

@@ -14,7 +14,7 @@ CAPACITY = 16  # of each kind; more than the conditionings of any run, short of 
 
 
 @dataclass(eq=False)
-class _Entry:
+class _Result:
     kind: str
     key: Any
     value: Any
@@ -26,36 +26,38 @@ class Memo:
     """Keys are numbers, numpy arrays and tuples of them. Each model has its own, so new patches start afresh."""
 
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
+        self._results: list[_Result] = []
 
     def get(self, kind: str, key: Any, compute: Callable[[], T], lasting: bool = False) -> T:
         """What `compute` gave for an equal key. `lasting` results are worth keeping for the next run."""
-        for entry in self._entries:
-            if entry.kind == kind and _same(entry.key, key):
-                entry.in_use = True
-                value: T = entry.value
+        for result in self._results:
+            if result.kind == kind and _same(result.key, key):
+                result.in_use = True
+                value: T = result.value
                 return value
-        # The last run's results go first, so that they never add to this run's peak.
-        staying = [entry for entry in self._entries if entry.kind == kind and entry.in_use][1 - CAPACITY :]
-        self._entries = [entry for entry in self._entries if entry.kind != kind] + staying
+        # Before computing, drop the results of this kind that only the last run asked for. Their prompt has been
+        # replaced, and holding them beside the new one would raise the peak. Of the others, the newest stay.
+        in_use = [result for result in self._results if result.kind == kind and result.in_use]
+        staying = in_use[-(CAPACITY - 1) :]
+        self._results = [result for result in self._results if result.kind != kind] + staying
         value = compute()
-        self._entries.append(_Entry(kind, deepcopy(key), value, lasting))
+        self._results.append(_Result(kind, deepcopy(key), value, lasting))
         return value
 
     def forget(self, kind: str) -> None:
-        self._entries = [entry for entry in self._entries if entry.kind != kind]
+        self._results = [result for result in self._results if result.kind != kind]
 
     def end_run(self, room: float) -> None:
         """Keep this run's lasting results if they fit in `room` bytes, and nothing else."""
-        self._entries = [entry for entry in self._entries if entry.lasting and entry.in_use]
+        self._results = [result for result in self._results if result.lasting and result.in_use]
         if self.nbytes > room:
-            self._entries = []
-        for entry in self._entries:
-            entry.in_use = False
+            self._results = []
+        for result in self._results:
+            result.in_use = False
 
     @property
     def nbytes(self) -> int:
-        return sum(array_bytes(entry.value) for entry in self._entries)
+        return sum(array_bytes(result.value) for result in self._results)
 
 
 def _same(a: Any, b: Any) -> bool:

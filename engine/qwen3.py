@@ -1,19 +1,17 @@
-"""The Qwen3 decoder: HiDream-O1's backbone, the other families' text encoder, and the prompt enhancer's model."""
+"""The Qwen3 decoder: a text encoder, the prompt enhancer's model, and the backbone of a denoiser that reads ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from ..checkpoints import qwen
 from ..families import IMAGE_PAD_ID
-from .layers import EVERY_ROW, Attention, KeysValues, Layer, heads, rms_norm, swiglu
+from .layers import ALL_TOKENS, Attention, KeysValues, Layer, heads, rms_norm, swiglu
 from .rope import Rope, frequencies_float32
+from .step import Ids
 from .weights import Weights
-
-Ids = NDArray[np.int64]
 
 
 class DecoderLayer:
@@ -36,30 +34,30 @@ class DecoderLayer:
         return keys, heads(self.v_proj(normed), self.head_width)
 
     def __call__(
-        self, x: mx.array, rope: Rope, attention: Attention, rows: slice = EVERY_ROW, seen: slice = EVERY_ROW
+        self, x: mx.array, rope: Rope, attention: Attention, queries: slice = ALL_TOKENS, keys: slice = ALL_TOKENS
     ) -> mx.array:
-        """The output for `rows` of `x` [T, width], which attend to the rows `seen`."""
+        """The output for the tokens `queries` of `x` [T, width], which attend to the tokens `keys`."""
         normed = self.input_layernorm(x)
-        queries = rope[rows](self.q_norm(heads(self.q_proj(normed[rows]), self.head_width)))
-        x = x[rows] + self.o_proj(attention(queries, *self.keys_values(normed[seen], rope[seen])))
+        q = rope[queries](self.q_norm(heads(self.q_proj(normed[queries]), self.head_width)))
+        x = x[queries] + self.o_proj(attention(q, *self.keys_values(normed[keys], rope[keys])))
         normed = self.post_attention_layernorm(x)
         return x + self.down_proj(swiglu(self.gate_proj(normed), self.up_proj(normed)))
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """A prompt's rows, and what the vision tower adds to them after the first layers."""
+    """A prompt's embeddings, and what the vision tower adds to them after the first layers."""
 
-    rows: mx.array
-    image_rows: mx.array | None = None
+    embeddings: mx.array  # [T, width]
+    image_tokens: mx.array | None = None  # their indices
     deepstack: Sequence[mx.array] = ()
 
     def with_deepstack(self, x: mx.array, layer: int) -> mx.array:
-        return x.at[self.image_rows].add(self.deepstack[layer]) if layer < len(self.deepstack) else x
+        return x.at[self.image_tokens].add(self.deepstack[layer]) if layer < len(self.deepstack) else x
 
 
 class Decoder:
-    """The layers and what they need. Callers run the loop, since each keeps and skips different rows."""
+    """The layers and what they need. Each caller says what a layer does, since each keeps and skips other tokens."""
 
     def __init__(self, weights: Weights, dimensions: qwen.Decoder) -> None:
         self.weights = weights
@@ -67,13 +65,13 @@ class Decoder:
         self.layers = weights.blocks("layers", dimensions.depth, lambda layer: DecoderLayer(layer, dimensions))
 
     def embed(self, ids: Ids, vision: Sequence[mx.array] = ()) -> Embedded:
-        """`vision` is the tower's output: the rows for the <|image_pad|> ids, then the deepstack features."""
-        rows = self.weights.rows("embed_tokens", ids)
+        """`vision` is the tower's output: the embeddings for the <|image_pad|> ids, then the deepstack features."""
+        embeddings = self.weights.rows("embed_tokens", ids)
         if not vision:
-            return Embedded(rows)
-        image_rows = mx.array(np.flatnonzero(ids == IMAGE_PAD_ID))
-        rows[image_rows] = vision[0]
-        return Embedded(rows, image_rows, vision[1:])
+            return Embedded(embeddings)
+        image_tokens = mx.array(np.flatnonzero(ids == IMAGE_PAD_ID))
+        embeddings[image_tokens] = vision[0]
+        return Embedded(embeddings, image_tokens, vision[1:])
 
     def rope(self, positions: Ids) -> Rope:
         """`positions` is [T, 3]: time, row and column, all equal for text. The axes take turns among frequencies."""

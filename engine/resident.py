@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-from ..checkpoints import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.memory import Plan
 from .adapters import Patch
 from .memo import array_bytes
@@ -26,7 +26,7 @@ class Resident(Generic[M]):
         self._runtime = Runtime(plan.precision, poll)
         self._kept: dict[str, Any] = {}
 
-    def load(self, patches: Mapping[str, Patch], on_tensor: Callable[[], None], streamed: bool = False) -> M:
+    def load(self, patches: Mapping[str, Patch], on_tensor: Callable[[], None]) -> M:
         """Build the model afresh, which drops all that it had cached, reading only what is not yet in memory."""
         self.model = None
         watchers = [on_tensor]
@@ -35,7 +35,7 @@ class Resident(Generic[M]):
             for watcher in watchers:
                 watcher()
 
-        kept = None if streamed else self._kept
+        kept = None if self.plan.streamed else self._kept
         self.model = self._build(Weights(self.checkpoint, self.plan, self._runtime, patches, kept, tell))
         watchers.clear()  # what the model reads later is no part of loading
         release_cache()

@@ -32,8 +32,8 @@ class Rope:
         axis = -1 if adjacent else -2
         return cls(mx.array(np.stack([cos, sin], axis)), mx.array(np.stack([-sin, cos], axis)), axis)
 
-    def __getitem__(self, rows: slice) -> "Rope":
-        return Rope(self.first[rows], self.second[rows], self.pair_axis)
+    def __getitem__(self, tokens: slice) -> "Rope":
+        return Rope(self.first[tokens], self.second[tokens], self.pair_axis)
 
     def __call__(self, x: mx.array) -> mx.array:
         a, b = mx.split(mx.unflatten(x, -1, self.first.shape[1:]), 2, self.pair_axis)
@@ -45,7 +45,7 @@ def frequencies(width: int, theta: float) -> NDArray[np.float64]:
 
 
 def frequencies_float32(width: int, theta: float) -> NDArray[np.float32]:
-    """Rounded as in Qwen's own code. At HiDream-O1's positions, past 4096, the last bit shows."""
+    """Rounded as in Qwen's own code. At positions past 4096 the last bit shows."""
     return np.reciprocal((theta ** (np.arange(0, width, 2) / width)).astype(np.float32))
 
 

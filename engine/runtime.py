@@ -8,7 +8,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from .step import Floats
+
 F = TypeVar("F", bound=Callable[..., mx.array])
 
 
@@ -21,7 +22,7 @@ def fused(function: F) -> F:
 class Runtime:
     """With float16, only products run in that type, on inputs scaled to fit it; all between them is float32.
 
-    So activations may pass 65,504, as Z-Image's and HiDream-O1's do, and still come out right.
+    So activations may pass 65,504, as those of some released denoisers do, and still come out right.
     """
 
     precision: str = "float32"
@@ -41,7 +42,7 @@ class Runtime:
     def array(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values).astype(self.dtype)
 
-    def settle(self, *arrays: Any) -> None:
+    def evaluate(self, *arrays: Any) -> None:
         """Evaluate now. That frees a layer's intermediates, and only evaluated arrays may change threads."""
         if self.poll is not None:
             mx.eval(*arrays)

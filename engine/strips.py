@@ -14,8 +14,8 @@ from .runtime import Runtime
 MIN_ROWS = 8
 
 
-class Seams:
-    """The rows that each layer of a run carries from one strip to the next."""
+class Halos:
+    """The rows at a strip's lower edge that each layer of a run carries over to the next strip."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.at_bottom = False
@@ -40,25 +40,25 @@ class Seams:
     def _carry(self, layer: object, rows: mx.array) -> None:
         self._carried[layer] = mx.contiguous(rows)  # a slice would keep the whole strip alive
 
-    def settle(self, x: mx.array) -> mx.array:
-        self._runtime.settle(x, list(self._carried.values()))
+    def evaluate(self, x: mx.array) -> mx.array:
+        self._runtime.evaluate(x, list(self._carried.values()))
         return x
 
 
-StripLayer = Callable[[mx.array, Seams], mx.array]
+StripLayer = Callable[[mx.array, Halos], mx.array]
 
 
 def run(layers: Sequence[StripLayer], strips: Iterable[mx.array], rows: int, runtime: Runtime) -> Iterator[mx.array]:
     """The strips after `layers`, which may fall up to seven rows behind in all. They get about `rows` at a time."""
-    seams = Seams(runtime)
+    halos = Halos(runtime)
     for x, is_last in _regroup(strips, max(MIN_ROWS, rows // 2 * 2)):
-        seams.at_bottom = is_last
-        yield apply(layers, x, seams)
+        halos.at_bottom = is_last
+        yield apply(layers, x, halos)
 
 
-def apply(layers: Sequence[StripLayer], x: mx.array, seams: Seams) -> mx.array:
+def apply(layers: Sequence[StripLayer], x: mx.array, halos: Halos) -> mx.array:
     for layer in layers:
-        x = seams.settle(layer(x, seams))
+        x = halos.evaluate(layer(x, halos))
     return x
 
 

@@ -7,11 +7,11 @@ import mlx.core as mx
 import numpy as np
 
 from ..families import IMAGE_PAD_ID, PAD_ID
-from .layers import Attention, KeysValues, after, compact, recording
+from .layers import Attention, KeysValues, attention_with_past, compact, recording, rms_norm
 from .memo import Memo
-from .qwen3 import Decoder, Embedded, Ids
-from .runtime import Floats
-from .vision import see
+from .qwen3 import Decoder, DecoderLayer, Embedded
+from .step import Floats, Ids, Place
+from .vision import encode_images
 from .weights import Weights
 
 
@@ -56,19 +56,24 @@ class Model:
         if opening.states is not None:
 
             def continued(layer: int) -> Attention:
-                return after(opening.keys_values[layer], self.runtime, causal=True)
+                return attention_with_past(opening.keys_values[layer], self.runtime, causal=True)
 
             rest = self._states(self.decoder.embed(ids[shared:]), positions[shared:], layers, continued, on_layer)
             return mx.concatenate([opening.states, rest])
 
-        vision = see(self.weights.at("model.visual"), self.architecture.tower, *images)
+        vision = encode_images(self.weights.at("model.visual"), self.architecture.tower, *images)
         record: list[KeysValues] = []
-        attention = recording(record, after(None, self.runtime, causal=True))
+        attention = recording(record, attention_with_past(None, self.runtime, causal=True))
         states = self._states(self.decoder.embed(ids, vision), positions, layers, lambda _: attention, on_layer)
         kept = [compact(k[:, :, :shared], v[:, :, :shared]) for k, v in record], states[:shared]
-        self.runtime.settle(kept)
+        self.runtime.evaluate(kept)
         opening.keys_values, opening.states = kept
         return states
+
+    def final_norm(self, states: mx.array) -> mx.array:
+        """Applied to each layer's part of [T, width * layers]."""
+        norm = rms_norm(self.weights.streamed(), "model.norm", self.decoder.dimensions.eps)
+        return norm(mx.unflatten(states, -1, (-1, self.decoder.dimensions.width))).flatten(1)
 
     def _states(
         self,
@@ -77,21 +82,22 @@ class Model:
         layers: Sequence[int],
         attention: Callable[[int], Attention],
         on_layer: Callable[[], None],
-        seen: int | None = None,
+        keys: int | None = None,
     ) -> mx.array:
-        x, rope = embedded.rows, self.decoder.rope(positions)
+        rope = self.decoder.rope(positions)
+
+        def through(layer: DecoderLayer, x: mx.array, place: Place) -> mx.array:
+            return embedded.with_deepstack(layer(x, rope, attention(place.number), keys=slice(keys)), place.number)
+
         states = []
-        for index in range(max(layers)):
-            x = self.decoder.layers[index](x, rope, attention(index), seen=slice(seen))
-            x = embedded.with_deepstack(x, index)
-            self.runtime.settle(x)
+        for number, x in enumerate(self.decoder.layers.states(embedded.embeddings, through, depth=max(layers)), 1):
             on_layer()
-            if index + 1 in layers:
+            if number in layers:
                 states.append(x)
         return mx.concatenate(states, axis=-1)
 
     def _causal_then_pads(self, length: int) -> Attention:
-        """Pad rows see the whole prompt and are seen by none, not even themselves."""
+        """Pad tokens attend to the whole prompt, and none attends to them, not even they themselves."""
 
         def attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
             prompt = self.runtime.attend(q[:, :, :length], k, v, causal=True)

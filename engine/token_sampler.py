@@ -8,7 +8,7 @@ import mlx.core as mx
 
 @dataclass(frozen=True)
 class Sampling:
-    """The penalties count each token written so far once, and not the prompt's."""
+    """The penalties count each token generated so far once, and not the prompt's."""
 
     temperature: float = 0  # 0 takes the likeliest token, whatever the rest says
     top_k: int = 0  # 0 keeps all

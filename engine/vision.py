@@ -1,4 +1,4 @@
-"""The Qwen3-VL vision tower with deepstack, for HiDream-O1 and Qwen-Image 2.1."""
+"""The Qwen3-VL vision tower with deepstack."""
 
 import math
 from itertools import pairwise
@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from ..checkpoints.qwen import Tower
 from .layers import Layer, gelu, gelu_tanh, heads
 from .rope import Rope, frequencies_float32
-from .runtime import Floats
+from .step import Floats, Place
 from .weights import Weights
 
 ROPE_THETA = 10000.0
 FUSED_HEAD_WIDTHS = (64, 80, 128)  # that Metal's fused attention takes; the released tower's is 72
+
+_State = tuple[mx.array, list[mx.array]]  # the patches' hidden states, and the deepstack features so far
 
 
 def _layer_norm(weights: Weights, module: str) -> Layer:
@@ -36,16 +38,16 @@ class Block:
         q, k, v = (mx.pad(part, [(0, 0)] * 3 + [(0, fused_width - head_width)]) for part in (rope(q), rope(k), v))
         attended = mx.concatenate(
             [
-                self.runtime.attend(q[:, :, rows], k[:, :, rows], v[:, :, rows], scale=head_width**-0.5)
-                for rows in images
+                self.runtime.attend(q[:, :, image], k[:, :, image], v[:, :, image], scale=head_width**-0.5)
+                for image in images
             ]
         )
         x = x + self.proj(attended.reshape(len(x), -1, fused_width)[..., :head_width].flatten(1))
         return x + self.linear_fc2(gelu_tanh(self.linear_fc1(self.norm2(x))))
 
 
-def see(weights: Weights, tower: Tower, pixel_values: Floats, grids: NDArray[np.int64]) -> list[mx.array]:
-    """One row per image token, [tokens, decoder width]: the embeddings first, then each deepstack feature.
+def encode_images(weights: Weights, tower: Tower, pixel_values: Floats, grids: NDArray[np.int64]) -> list[mx.array]:
+    """[image tokens, decoder width] each: the embeddings first, then each deepstack feature.
 
     It runs once for a set of images, so its weights are read as it goes and never stay in memory.
     """
@@ -59,16 +61,19 @@ def see(weights: Weights, tower: Tower, pixel_values: Floats, grids: NDArray[np.
     table = weights.tensor("pos_embed.weight")
     x = weights.linear("patch_embed.proj")(runtime.array(pixel_values))
     x = x + mx.concatenate([_resized_positions(table, image) for image in cells])
-    deepstack = []
-    for index, block in enumerate(weights.blocks("blocks", tower.depth, Block)):
-        x = block(x, rope, images, head_width)
-        if index in tower.deepstack_blocks:
-            merger = weights.at("deepstack_merger_list").at(tower.deepstack_blocks.index(index))
-            deepstack.append(_project(merger, _layer_norm(merger, "norm")(_joined(x))))
-        runtime.settle(x, deepstack)
+
+    def through(block: Block, state: _State, place: Place) -> _State:
+        x, deepstack = block(state[0], rope, images, head_width), state[1]
+        if place.number not in tower.deepstack_blocks:
+            return x, deepstack
+        merger = weights.at("deepstack_merger_list").at(tower.deepstack_blocks.index(place.number))
+        return x, [*deepstack, _project(merger, _layer_norm(merger, "norm")(_joined(x)))]
+
+    start: _State = x, []
+    x, deepstack = weights.blocks("blocks", tower.depth, Block).run(start, through)
     merger = weights.at("merger")
     embeddings = _project(merger, _joined(_layer_norm(merger, "norm")(x)))
-    runtime.settle(embeddings)
+    runtime.evaluate(embeddings)
     return [embeddings, *deepstack]
 
 

@@ -1,21 +1,23 @@
 """A checkpoint as the models see it: they ask for layers by name, and get them read, converted and patched."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoints import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.formats import Stored
-from ..checkpoints.header import Entry
 from ..checkpoints.memory import Plan
+from ..checkpoints.source import FileTensor
 from .adapters import LoadedBranch, Patch, Rows
-from .formats import Parts, by_rows
+from .blocks import Blocks
+from .formats import Parts, arranged
 from .matrix import Dense, Matrix, as_stored, for_products
-from .runtime import Floats, Runtime, to_numpy
+from .runtime import Runtime, to_numpy
+from .step import Floats
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ class Weights:
         tensor = self._keep(name, lambda: self._decoded(name).astype(self.runtime.dtype), lambda tensor: tensor)
         if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
             tensor = self.runtime.array(rewrite(to_numpy(tensor), None))
-            self.runtime.settle(tensor)
+            self.runtime.evaluate(tensor)
         return tensor
 
     def linear(self, module: str) -> Linear:
@@ -79,7 +81,7 @@ class Weights:
         else:
             matrices = [self._rewritten(name, patch.rewrite)]
         branches = [LoadedBranch(branch, self.runtime.dtype) for branch in patch.branches]
-        self.runtime.settle([(branch.first, branch.second) for branch in branches])
+        self.runtime.evaluate([(branch.first, branch.second) for branch in branches])
         bias = self.tensor(f"{module}.bias") if f"{module}.bias" in self else None
         return Linear(matrices, bias, branches, self.runtime)
 
@@ -93,21 +95,22 @@ class Weights:
             return self.runtime.array(rewrite(to_numpy(rows), indices))
         return rows.astype(self.runtime.dtype)
 
-    def blocks(self, name: str, count: int, build: Callable[["Weights"], T]) -> "Blocks[T]":
-        return Blocks(self.at(name), count, build)
+    def blocks(self, name: str, count: int, build: Callable[["Weights"], T]) -> Blocks[T]:
+        stack = self.at(name)
+        return Blocks(name, count, lambda number: build(stack.at(number)), self.runtime, streamed=self.kept is None)
 
-    def read(self, entry: Entry, rows: NDArray[np.int64] | None = None) -> mx.array:
+    def read(self, tensor: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
         """A tensor's bytes: bfloat16 as such, fp8 as uint8."""
-        mapped = self.checkpoint.header.read(entry)
+        mapped = tensor.read()
         array = mx.array(mapped if rows is None else mapped[rows])
-        return array.view(mx.bfloat16) if entry.dtype == "BF16" else array
+        return array.view(mx.bfloat16) if tensor.dtype == "BF16" else array
 
     def _keep(self, name: str, load: Callable[[], T], arrays: Callable[[T], Any]) -> T:
         if self.kept is not None and name in self.kept:
             value: T = self.kept[name]
         else:
             value = load()
-            self.runtime.settle(arrays(value))
+            self.runtime.evaluate(arrays(value))
             if self.kept is not None:
                 self.kept[name] = value
         self.on_tensor()
@@ -116,7 +119,7 @@ class Weights:
     def _parts(self, stored: Stored, rows: NDArray[np.int64] | None = None) -> Parts:
         parts = {"weight": self.read(stored.parts["weight"], rows)}
         for role in stored.parts.keys() - {"weight", "input_scale"}:  # input_scale is for quantised activations
-            part = by_rows(stored, role, self.read(stored.parts[role]))
+            part = arranged(stored, role, self.read(stored.parts[role]))
             parts[role] = part[mx.array(rows)] if rows is not None and part.ndim == 2 else part
         return parts
 
@@ -138,32 +141,10 @@ class Weights:
         weight = to_numpy(mx.concatenate([matrix.decode() for matrix in matrices]))
         changed = rewrite(weight.reshape(self.checkpoint.shape(name)), None)
         matrix = _dense(mx.array(changed).flatten(1).astype(self.runtime.weight_dtype))
-        self.runtime.settle(matrix.arrays)
+        self.runtime.evaluate(matrix.arrays)
         self.on_tensor()
         return matrix
 
 
 def _dense(weight: mx.array) -> Matrix:
     return Matrix(Dense(weight), weight.shape)
-
-
-class Blocks(Generic[T]):
-    """A stack of blocks, each read when first used. With streamed weights, each goes again after its use."""
-
-    def __init__(self, weights: Weights, count: int, build: Callable[[Weights], T]) -> None:
-        self._weights, self._count, self._build = weights, count, build
-        self._built: dict[int, T] = {}
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> T:
-        if index in self._built:
-            return self._built[index]
-        block = self._build(self._weights.at(index))
-        if self._weights.kept is not None:
-            self._built[index] = block
-        return block
-
-    def __iter__(self) -> Iterator[T]:
-        return map(self.__getitem__, range(self._count))

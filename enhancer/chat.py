@@ -8,7 +8,7 @@ from ..families import MAX_PROMPT_TOKENS
 from .chat_families import Marks
 from .decoding import Transcript
 
-OnToken = Callable[[int], None]  # it ends the writing by raising
+OnToken = Callable[[int], None]  # it ends the generation by raising
 
 # Within what Qwen and Google advise for their models, and the same for every source of words.
 TOP_K, TOP_P = 40, 0.95
@@ -24,7 +24,9 @@ class Request:
     seed: int
 
 
-Write = Callable[[list[int], Request, OnToken], None]  # loads the model, and goes on from ids for `max_tokens` at most
+Generate = Callable[
+    [list[int], Request, OnToken], None
+]  # loads the model, and goes on from ids for `max_tokens` at most
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Chat:
     marks: Marks
     stop_ids: Collection[int]
     transcript: Transcript
-    write: Write
+    generate: Generate
     context: int | None = None  # the most tokens that the model can hold
 
     def __post_init__(self) -> None:

@@ -24,7 +24,7 @@ _LETTERING = re.compile(r'(?<![0-9])"([^"\n]+)"|“([^“”\n]+)”|「([^「�
 
 _LONGEST_CYCLE = 256  # in tokens
 _SHORTEST_LOOP = 32
-_RUN_WORDS, _RUN_REPEATS = 5, 12  # what HiDream-O1's authors count as a loop
+_RUN_WORDS, _RUN_REPEATS = 5, 12  # a run of so many words that comes so often is a loop
 
 
 def unwrap(reply: Reply) -> Reply:
@@ -49,7 +49,7 @@ def unwrap(reply: Reply) -> Reply:
 
 
 def _json_fields(text: str) -> Reply | None:
-    """Of an object that wraps a prompt. Any other is itself a prompt in JSON, as FLUX.2 takes them."""
+    """Of an object that wraps a prompt. Any other is itself a prompt in JSON, as some models take them."""
     lead_in, brace, rest = text.partition("{")
     try:
         fields, _ = json.JSONDecoder(strict=False).raw_decode(brace + rest)
@@ -108,7 +108,7 @@ def repeats_itself(text: str) -> bool:
 
 
 class LoopWatch:
-    """Sees tokens go round in a cycle, in any script, so that the writing can stop early."""
+    """Sees tokens go round in a cycle, in any script, so that generation can stop early."""
 
     def __init__(self) -> None:
         self._latest: deque[int] = deque(maxlen=_LONGEST_CYCLE)  # the newest first

@@ -42,7 +42,7 @@ class IncrementalTranscript(Transcript):
 
     def add(self, token: int) -> None:
         spelling = self._tokenizer.id_to_token(token)
-        if spelling is None or token in self._left_out:  # models have more rows than their tokenizers have ids
+        if spelling is None or token in self._left_out:  # models have more embeddings than their tokenizers have ids
             return
         self.ids.append(token)
         if byte := _BYTE_TOKEN.fullmatch(spelling):

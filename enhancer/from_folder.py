@@ -20,22 +20,22 @@ from .llm_folder import LlmFolder, folder_stamp
 from .reply import lead_in
 
 
-class Writer(Protocol):
-    def write(self, ids: list[int], request: Request, on_token: OnToken) -> None: ...
+class TokenGenerator(Protocol):
+    def generate(self, ids: list[int], request: Request, on_token: OnToken) -> None: ...
 
 
 class ChatModel(torch.nn.Module):
     """What the memory manager lists. Unloading drops the weights: a copy in RAM would free nothing on a Mac."""
 
-    def __init__(self, read: Callable[[], Writer]) -> None:
+    def __init__(self, read: Callable[[], TokenGenerator]) -> None:
         super().__init__()
         self.read = read
-        self.writer: Writer | None = None
+        self.generator: TokenGenerator | None = None
 
 
 class _Patcher(ModelPatcher):
     def load(self, device_to: torch.device | None = None, *args: Any, **options: Any) -> None:
-        self.model.writer = self.model.read()
+        self.model.generator = self.model.read()
         self.model.device = device_to
         self.model.model_loaded_weight_memory = self.model_size()
 
@@ -44,7 +44,7 @@ class _Patcher(ModelPatcher):
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
-            self.model.writer = None
+            self.model.generator = None
         super().unpatch_model(device_to, unpatch_weights)
 
 
@@ -53,10 +53,10 @@ class FolderSource:
         self.folder = folder
         self.family = recognise(folder.config, folder.name)
         self.tokenizer = ChatTokenizer(folder)
-        ids, rows = max(self.tokenizer.vocabulary.tokenizer.get_vocab().values()) + 1, folder.size("vocab_size")
-        if rows is not None and ids > rows:
+        ids, embeddings = max(self.tokenizer.vocabulary.tokenizer.get_vocab().values()) + 1, folder.size("vocab_size")
+        if embeddings is not None and ids > embeddings:
             raise QwenBridgeError(
-                f"The tokenizer in {folder.name} has {ids:,} ids, and the model only {rows:,}. "
+                f"The tokenizer in {folder.name} has {ids:,} ids, and the model only {embeddings:,}. "
                 "Use the tokenizer files that came with these weights."
             )
         self.patcher = _patcher(folder)
@@ -74,13 +74,13 @@ class FolderSource:
             stop_ids=self.folder.stop_ids
             | {token for token, marker in vocabulary.markers.items() if marker in stop_tokens},
             transcript=IncrementalTranscript(vocabulary.tokenizer, kept=marks.tokens),
-            write=self._write,
+            generate=self._generate,
             context=self.folder.size("max_position_embeddings"),
         )
 
-    def _write(self, ids: list[int], request: Request, on_token: OnToken) -> None:
+    def _generate(self, ids: list[int], request: Request, on_token: OnToken) -> None:
         model_management.load_models_gpu([self.patcher], force_full_load=True)
-        self.patcher.model.writer.write(ids, request, on_token)
+        self.patcher.model.generator.generate(ids, request, on_token)
 
 
 def folder_source(name: str) -> FolderSource:
@@ -95,21 +95,21 @@ def _latest_source(name: str, stamp: object) -> FolderSource:
 
 def _patcher(folder: LlmFolder) -> ModelPatcher:
     device = model_management.get_torch_device()
-    read: Callable[[], Writer]
+    read: Callable[[], TokenGenerator]
     if folder.is_mlx:
         try:
-            from .mlx_lm_writer import MlxLmWriter
+            from .mlx_lm_generator import MlxLmGenerator
         except ImportError as error:
             raise QwenBridgeError(
                 f"{folder.name} is quantised for MLX, and the optional package mlx-lm does not load ({error}). On a "
                 f'Mac, run "{sys.executable}" -m pip install mlx-lm. Elsewhere, use the model\'s bf16 folder.'
             ) from error
-        read, size, room = partial(MlxLmWriter, folder), folder.stored_bytes, machine.memory_budget()
+        read, size, room = partial(MlxLmGenerator, folder), folder.stored_bytes, machine.memory_budget()
     else:
-        from .transformers_writer import TransformersWriter
+        from .transformers_generator import TransformersGenerator
 
-        dtype = torch.bfloat16 if model_management.should_use_bf16(device) else torch.float32  # as core writes text
-        read, size = partial(TransformersWriter, folder, device, dtype), folder.parameters * dtype.itemsize
+        dtype = torch.bfloat16 if model_management.should_use_bf16(device) else torch.float32  # as core generates text
+        read, size = partial(TransformersGenerator, folder, device, dtype), folder.parameters * dtype.itemsize
         room = model_management.get_total_memory(device)
     if size > room:
         raise QwenBridgeError(

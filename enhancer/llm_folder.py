@@ -11,7 +11,8 @@ from typing import Any
 
 import folder_paths
 
-from ..checkpoints.header import Header, file_stamp, read_header
+from ..checkpoints.safetensors_file import read_safetensors
+from ..checkpoints.source import Source, file_stamp
 from ..errors import QwenBridgeError
 
 KIND = "LLM"
@@ -63,7 +64,7 @@ class LlmFolder:
     name: str
     path: Path
     config: dict[str, Any]
-    weights: tuple[Header, ...]
+    weights: tuple[Source, ...]
 
     @classmethod
     def named(cls, name: str) -> "LlmFolder":
@@ -119,11 +120,11 @@ class LlmFolder:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(entry.shape) for header in self.weights for entry in header.entries.values())
+        return sum(math.prod(entry.shape) for header in self.weights for entry in header.tensors.values())
 
     @property
     def stored_bytes(self) -> int:
-        return sum(entry.nbytes for header in self.weights for entry in header.entries.values())
+        return sum(entry.nbytes for header in self.weights for entry in header.tensors.values())
 
     @property
     def stop_ids(self) -> set[int]:
@@ -136,7 +137,7 @@ class LlmFolder:
         }
 
 
-def _weight_files(name: str, path: Path) -> tuple[Header, ...]:
+def _weight_files(name: str, path: Path) -> tuple[Source, ...]:
     present = {file.name for file in path.glob("*.safetensors") if file.is_file()}
     index = read_settings(path / "model.safetensors.index.json")
     # As in transformers, one whole file goes before an index, which converters often leave behind.
@@ -148,4 +149,4 @@ def _weight_files(name: str, path: Path) -> tuple[Header, ...]:
         )
     if missing := sorted(needed - present):
         raise QwenBridgeError(f"{name} lacks {', '.join(missing)}. Download all of the model's safetensors files.")
-    return tuple(read_header(path / file) for file in sorted(needed))
+    return tuple(read_safetensors(path / file) for file in sorted(needed))

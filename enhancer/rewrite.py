@@ -49,7 +49,7 @@ def rewrite(
         limit, remedy = chat.context - len(chat.ids), "The model holds no more: shorten the instructions"
     listener = _Listener(chat, show, progress)
     with suppress(_Ended):
-        chat.write(chat.ids, replace(request, max_tokens=limit), listener.hear)
+        chat.generate(chat.ids, replace(request, max_tokens=limit), listener.hear)
     reply = unwrap(split_reply(chat.lead_in + chat.transcript.whole(), chat.marks))
 
     if listener.ending == "loop" or repeats_itself(reply.prompt):

@@ -6,6 +6,7 @@ from comfy_api.latest import io
 from ..encoders.conditioning import encode_prompts
 from ..encoders.prepared import References
 from ..encoders.prompt import OVERFLOW_MODES, Overflow
+from . import family_titles
 from .base import CATEGORY, Node, ReferencesSocket
 
 
@@ -20,7 +21,7 @@ class Encode(Node):
             "and shows how many tokens they take.",
             has_intermediate_output=True,
             inputs=[
-                io.Clip.Input("clip", tooltip="From a QwenBridge node, or a stock CLIP of one of the four families."),
+                io.Clip.Input("clip", tooltip=f"From a QwenBridge node, or a stock CLIP for {family_titles.ANY}."),
                 io.String.Input(
                     "prompt",
                     multiline=True,
@@ -38,8 +39,8 @@ class Encode(Node):
                 io.Combo.Input(
                     "overflow",
                     options=list(OVERFLOW_MODES),
-                    tooltip="Past the 512 tokens that Z-Image and FLUX.2 klein were trained on: keep it all with a "
-                    "notice, trim the end of your text, or stop with an error.",
+                    tooltip=f"Past the length that {family_titles.WITH_TRAINED_LENGTH} were trained on: keep it all "
+                    "with a notice, trim the end of your text, or stop with an error.",
                 ),
                 io.Boolean.Input(
                     "raw",

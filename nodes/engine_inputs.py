@@ -2,9 +2,9 @@
 
 from comfy_api.latest import io
 
-from ..bridge.budget import PRECISIONS, QUANTIZE_CHOICES
 from ..bridge.machine import ENGINES
 from ..bridge.rgb_vae import VAE_CHANNELS
+from ..checkpoints.memory_plan import PRECISIONS, QUANTIZE_CHOICES
 
 
 def engine_inputs() -> list[io.Combo.Input]:

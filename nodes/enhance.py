@@ -18,6 +18,7 @@ from ..enhancer.rewrite import rewrite
 from ..errors import QwenBridgeError
 from ..families import MAX_PROMPT_TOKENS
 from ..notices import notify
+from . import family_titles
 from .base import CATEGORY, Node, send_from_running_node
 
 
@@ -43,8 +44,8 @@ class Enhance(Node):
                 io.Clip.Input(
                     "clip",
                     optional=True,
-                    tooltip="The text encoder of Z-Image, FLUX.2 klein or Qwen-Image 2.1, which is a whole chat "
-                    "model. HiDream-O1 has none: leave this empty and choose an llm_name.",
+                    tooltip=f"The text encoder of {family_titles.WITH_ENCODER}, which is a whole chat "
+                    f"model. For {family_titles.WITHOUT_ENCODER}, leave this empty and choose an llm_name.",
                 ),
                 io.Combo.Input(
                     "llm_name",
@@ -69,7 +70,7 @@ class Enhance(Node):
                     default=1024,
                     min=1,
                     max=MAX_PROMPT_TOKENS,
-                    tooltip="The most that the model may write. A prompt takes about 300 tokens, reasoning far more.",
+                    tooltip="The longest reply. A prompt takes about 300 tokens, reasoning far more.",
                 ),
                 io.Float.Input(
                     "temperature",
@@ -85,7 +86,7 @@ class Enhance(Node):
                     min=0,
                     max=0xFFFFFFFFFFFFFFFF,
                     control_after_generate=io.ControlAfterGenerate.fixed,
-                    tooltip="The same seed gives the same text. While it is fixed, the prompt is written only once.",
+                    tooltip="The same seed gives the same text. While it is fixed, the prompt is generated only once.",
                 ),
             ],
             outputs=[
@@ -124,11 +125,11 @@ class Enhance(Node):
 def _open_chat(clip: CLIP | None, llm_name: str, request: Request) -> Chat:
     if clip is not None:
         if llm_name != NO_LLM:
-            notify(f"The connected clip writes the prompt. Disconnect it to use {llm_name}.")
+            notify(f"The connected clip generates the prompt. Disconnect it to use {llm_name}.")
         return clip_chat(clip, request)
     if llm_name == NO_LLM:
         raise QwenBridgeError(
-            "There is no model to write with. Connect a clip, or put a chat model's folder in models/LLM and "
+            "There is no model to generate with. Connect a clip, or put a chat model's folder in models/LLM and "
             "choose it as llm_name."
         )
     return folder_source(llm_name).chat(request)

@@ -7,8 +7,9 @@ from comfy_api.latest import io
 from ..encoders.clip_tokenizer import family_of
 from ..encoders.layout import Layout
 from ..encoders.reference_tensors import empty_latent, encode_references, previews
-from ..encoders.references import DEFAULT_RESOLUTION
-from ..families import MAX_PICTURE_SIDE, MAX_REFERENCES
+from ..encoders.references import DEFAULT_RESOLUTION, reference_rule
+from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES
+from . import family_titles
 from .base import CATEGORY, LayoutSocket, Node, ReferencesSocket
 
 IMAGE_NAMES = [f"image_{number}" for number in range(1, MAX_REFERENCES + 1)]
@@ -22,6 +23,7 @@ class Images(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         image = io.Image.Input("image", tooltip="An image to edit or draw from. A batch counts as several.")
+        editors = [family for family in FAMILIES.values() if family.reference_rule]
         return io.Schema(
             node_id="QwenBridgeImages",
             display_name="QwenBridge Images",
@@ -31,9 +33,7 @@ class Images(Node):
             has_intermediate_output=True,
             inputs=[
                 io.Clip.Input("clip", tooltip="The CLIP that also goes to QwenBridge Encode. It tells the family."),
-                io.Vae.Input(
-                    "vae", optional=True, tooltip="Needed for FLUX.2 klein and Qwen-Image 2.1. HiDream-O1 uses none."
-                ),
+                io.Vae.Input("vae", optional=True, tooltip=f"Needed for {family_titles.EDITING_WITH_VAE}."),
                 io.Autogrow.Input(
                     "images",
                     template=io.Autogrow.TemplateNames(image, names=IMAGE_NAMES, min=1),
@@ -44,12 +44,14 @@ class Images(Node):
                 _side(
                     "resolution",
                     DEFAULT_RESOLUTION,
-                    "Each image gets the area of a square with this side; 0 keeps its own size. FLUX.2 klein only "
-                    "shrinks, Qwen-Image 2.1 also enlarges, and HiDream-O1 goes by width and height instead.",
+                    "Each image gets the area of a square with this side; 0 keeps its own size. "
+                    + " ".join(f"{each.title} {reference_rule(each).sizing}." for each in editors),
                 ),
                 io.Int.Input("batch_size", default=1, min=1, max=64, tooltip="How many pictures to make in one run."),
                 LayoutSocket.Input(
-                    "layout", optional=True, tooltip="HiDream-O1 only: where each image goes, from QwenBridge Layout."
+                    "layout",
+                    optional=True,
+                    tooltip=f"{family_titles.WITH_LAYOUT} only: where each image goes, from QwenBridge Layout.",
                 ),
             ],
             outputs=[

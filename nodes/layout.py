@@ -1,9 +1,10 @@
-"""The node that reads HiDream-O1's layout boxes."""
+"""The node that reads layout boxes."""
 
 from comfy_api.latest import io
 
 from ..encoders.layout import EXAMPLE, parse_layout
 from ..notices import notify
+from . import family_titles
 from .base import CATEGORY, LayoutSocket, Node
 
 
@@ -14,7 +15,7 @@ class LayoutBoxes(Node):
             node_id="QwenBridgeLayout",
             display_name="QwenBridge Layout",
             category=CATEGORY,
-            description="Tells HiDream-O1 where in the picture each reference image goes.",
+            description=f"Tells {family_titles.WITH_LAYOUT} where in the picture each reference image goes.",
             has_intermediate_output=True,
             inputs=[
                 io.String.Input(

@@ -5,8 +5,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import demo
-from ..bridge.loading import load
-from ..bridge.model_files import MODELS, NONE, TEXT_ENCODERS, VAES
+from ..loading.folders import MODELS, NONE, TEXT_ENCODERS, VAES
+from ..loading.loaders import load
+from . import family_titles
 from .base import CATEGORY, Node
 from .engine_inputs import engine_inputs, vae_channels_input
 
@@ -20,7 +21,7 @@ class Loader(Node):
             node_id="QwenBridgeLoader",
             display_name="QwenBridge Loader",
             category=CATEGORY,
-            description="Loads HiDream-O1, Z-Image, FLUX.2 klein or Qwen-Image 2.1 from the files that you already "
+            description=f"Loads {family_titles.ANY} from the files that you already "
             "have, on MLX or torch. The family and number format come from the file.",
             has_intermediate_output=True,
             inputs=[
@@ -33,10 +34,12 @@ class Loader(Node):
                 io.Combo.Input(
                     "text_encoder_name",
                     options=[NONE, *TEXT_ENCODERS.names()],
-                    tooltip="A Qwen3 or Qwen3-VL file in models/text_encoders. HiDream-O1 needs none.",
+                    tooltip=f"A file in models/text_encoders; none for {family_titles.WITHOUT_ENCODER}.",
                 ),
                 io.Combo.Input(
-                    "vae_name", options=[NONE, *VAES.names()], tooltip="A file in models/vae. HiDream-O1 needs none."
+                    "vae_name",
+                    options=[NONE, *VAES.names()],
+                    tooltip=f"A file in models/vae; none for {family_titles.WITHOUT_VAE}.",
                 ),
                 *engine_inputs(),
                 vae_channels_input(),
@@ -44,7 +47,7 @@ class Loader(Node):
             outputs=[
                 io.Model.Output(tooltip="For QwenBridge Sampler or any stock sampler."),
                 io.Clip.Output(tooltip="The text encoder, or without one a CLIP that only tokenizes."),
-                io.Vae.Output(tooltip="The VAE. HiDream-O1's only converts pixels."),
+                io.Vae.Output(tooltip=f"The VAE. For {family_titles.WITHOUT_VAE} it only converts pixels."),
             ],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
@@ -56,8 +59,8 @@ class Loader(Node):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
-        shelves = {"model_name": MODELS, "text_encoder_name": TEXT_ENCODERS, "vae_name": VAES}
-        return str([shelf.stamp(inputs.get(name)) for name, shelf in shelves.items()])
+        folders = {"model_name": MODELS, "text_encoder_name": TEXT_ENCODERS, "vae_name": VAES}
+        return str([each.stamp(inputs.get(name)) for name, each in folders.items()])
 
     @classmethod
     def run(cls, **settings: Any) -> io.NodeOutput:

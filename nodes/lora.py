@@ -6,8 +6,10 @@ from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 from comfy_api.latest import io
 
-from ..bridge.lora import apply_lora
-from ..bridge.model_files import LORAS
+from ..bridge.lora.apply import apply_lora
+from ..loading.folders import LORAS
+from ..loading.stock_models import origin_of
+from . import family_titles
 from .base import CATEGORY, Node
 
 
@@ -22,7 +24,7 @@ class Lora(Node):
             "and shows how many layers matched and which keys did not.",
             has_intermediate_output=True,
             inputs=[
-                io.Model.Input("model", tooltip="A model of one of the four families, from any loader."),
+                io.Model.Input("model", tooltip=f"{family_titles.ANY}, from any loader."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect it if the LoRA also changes the text encoder."),
                 io.Combo.Input("lora_name", options=LORAS.names(), tooltip="A .safetensors file in models/loras."),
                 io.Float.Input(
@@ -46,4 +48,5 @@ class Lora(Node):
 
     @classmethod
     def run(cls, model: ModelPatcher, lora_name: str, strength: float, clip: CLIP | None = None) -> io.NodeOutput:
-        return io.NodeOutput(*apply_lora(model, clip, LORAS.path(lora_name), strength))
+        kind = origin_of(model).bridge.architecture
+        return io.NodeOutput(*apply_lora(model, kind, clip, LORAS.path(lora_name), strength))

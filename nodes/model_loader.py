@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import demo
-from ..bridge.loading import load_model
-from ..bridge.model_files import MODELS
+from ..loading.folders import MODELS
+from ..loading.loaders import load_model
 from .base import CATEGORY, Node
 from .engine_inputs import engine_inputs
 

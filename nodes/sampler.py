@@ -4,10 +4,11 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..bridge.guard import add_guard
-from ..bridge.origin import origin_of
 from ..encoders.conditioning import Conditioning
+from ..loading.stock_models import origin_of
+from ..models import all_recipes
 from ..notices import notify
-from ..sampling.recipes import AUTO, RECIPES, choose_recipe
+from ..sampling.recipes import AUTO, choose_recipe
 from ..sampling.run import Latent, sample
 from .base import CATEGORY, Node
 
@@ -37,7 +38,7 @@ class Sampler(Node):
                 ),
                 io.Combo.Input(
                     "recipe",
-                    options=[AUTO, *RECIPES],
+                    options=[AUTO, *all_recipes()],
                     tooltip="auto goes by the official file name. For a renamed file or a fine-tune, choose the "
                     "variant that it was made from.",
                 ),
@@ -72,9 +73,9 @@ class Sampler(Node):
     ) -> io.NodeOutput:
         origin = origin_of(model)
         notify(str(origin.engine))
-        chosen = choose_recipe(recipe, origin.bridge.family, origin.file_name, origin.metadata)
+        chosen = choose_recipe(recipe, all_recipes().values(), origin.bridge.family, origin.file_name, origin.metadata)
         result = sample(
-            add_guard(model.clone()),
+            add_guard(model.clone(), origin),
             positive,
             negative,
             latent_image,

@@ -4,9 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..bridge.loading import load_text_encoder
-from ..bridge.model_files import TEXT_ENCODERS
-from ..families import FAMILIES, Z_IMAGE, get_family
+from ..families import FAMILIES, get_family
+from ..loading.folders import TEXT_ENCODERS
+from ..loading.loaders import load_text_encoder
+from . import family_titles
 from .base import CATEGORY, Node
 from .engine_inputs import engine_inputs
 
@@ -28,9 +29,9 @@ class TextEncoderLoader(Node):
                 io.Combo.Input(
                     "family",
                     options=list(FAMILIES),
-                    default=Z_IMAGE.name,
+                    default=next(name for name, family in FAMILIES.items() if family.encoder),
                     tooltip="The model that will read the result. It sets the template and the layers. "
-                    "HiDream-O1 has no encoder.",
+                    f"There is no encoder for {family_titles.WITHOUT_ENCODER}.",
                 ),
                 *engine_inputs(),
             ],

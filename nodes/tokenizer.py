@@ -4,6 +4,7 @@ from comfy_api.latest import io
 
 from ..encoders.passthrough import passthrough_clip
 from ..families import FAMILIES, get_family
+from . import family_titles
 from .base import CATEGORY, Node
 
 
@@ -15,7 +16,7 @@ class Tokenizer(Node):
             display_name="QwenBridge Tokenizer",
             category=CATEGORY,
             description="A CLIP that turns a prompt into the model's exact tokens and loads no weights. "
-            "That is all HiDream-O1 needs. For the other families it lets you count and inspect tokens.",
+            f"{family_titles.WITHOUT_ENCODER} can draw from that alone. For the others, use it to inspect tokens.",
             has_intermediate_output=True,
             inputs=[
                 io.Combo.Input("family", options=list(FAMILIES), tooltip="The model whose chat template is used."),

@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..bridge.loading import load_vae
-from ..bridge.model_files import VAES
+from ..loading.folders import VAES
+from ..loading.loaders import load_vae
 from .base import CATEGORY, Node
 from .engine_inputs import engine_inputs, vae_channels_input
 

@@ -59,7 +59,7 @@ def sample(
     sigmas = recipe.schedule(int(steps / denoise), round(width * height / family.token_side**2))[-steps - 1 :]
     noise = comfy.sample.prepare_noise(start, seed, latent.get("batch_index"))
     if recipe.noise_scale is not None and denoise == 1:
-        noise = noise / sigmas[0]  # ComfyUI multiplies by the first level, and the authors do not
+        noise = noise / sigmas[0]  # ComfyUI multiplies by the first sigma, and the authors do not
     model = _prepared(model, recipe)
     result["samples"] = comfy.sample.sample_custom(
         model,
@@ -94,18 +94,14 @@ def _sampler(recipe: Recipe) -> comfy.samplers.Sampler:
 
 
 def _prepared(model: ModelPatcher, recipe: Recipe) -> ModelPatcher:
-    """A clone with the recipe's noise scale and reference cache."""
+    """A clone with the recipe's patch and noise scale."""
     if "model_sampling" in model.object_patches:
         notify("The recipe sets its own shift and noise scale, so the model sampling node before it has no effect.")
-    if recipe.caches_references and not any(name.endswith(".default_ref_method") for name in model.object_patches):
-        from comfy_extras.nodes_flux import FluxKVCache
-
-        model = FluxKVCache.execute(model)[0]
-    model = model.clone()
-    levels = comfy.model_base.model_sampling(model.model.model_config, model.model.model_type)
+    model = (recipe.patch_model(model) if recipe.patch_model else model).clone()
+    sampling = comfy.model_base.model_sampling(model.model.model_config, model.model.model_type)
     if recipe.noise_scale is not None:
-        levels.set_noise_scale(recipe.noise_scale)
-    model.add_object_patch("model_sampling", levels)
+        sampling.set_noise_scale(recipe.noise_scale)
+    model.add_object_patch("model_sampling", sampling)
     return model
 
 

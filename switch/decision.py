@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from ..bridge.companions import encoder_fits, vae_family
-from ..bridge.model_files import NONE
 from ..bridge.rgb_vae import RGB, RGBA
-from ..checkpoints.architecture import Architecture, Denoiser, Role
+from ..checkpoints.architecture import Denoiser, Role
 from ..errors import TORCH_MARK
 from ..families import FAMILIES, Family
+from ..loading.companions import encoder_fits
+from ..loading.folders import NONE
 from .files import ModelFile
 from .graph import ApiGraph, Graph, NodeType, Use, is_link, is_node, is_well_formed, title_of
 from .refused_nodes import REFUSED_NODES
@@ -42,10 +42,10 @@ LookUp = Callable[[str, str], ModelFile]  # from a model folder and a name in it
 
 
 class Verdict(NamedTuple):
-    text: str  # for the loader to show
+    text: str  # for the loader to show. One that moves adds its stand-in's notices
     stand_in: dict[str, Any] | None = None  # the node that takes its place
-    is_ours: bool = True  # whether MLX could run the file, were it not for the reason given
-    mac_caution: str = ""  # to follow the text where torch runs on MPS
+    is_warning: bool = False  # the user may well have expected it to move
+    file: ModelFile | None = None
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,21 @@ def decide(nodes: Any, node_type: Callable[[str], NodeType], look_up: LookUp, se
     judge = _Judge(Graph(nodes, cache(node_type)), cache(look_up), settings)
     verdicts = {node_id: judge.verdict(node_id) for node_id in loaders}
     stand_ins: ApiGraph = {
-        node_id: nodes[node_id] | verdict.stand_in for node_id, verdict in verdicts.items() if verdict.stand_in
+        node_id: _replaced(nodes[node_id], verdict.stand_in)
+        for node_id, verdict in verdicts.items()
+        if verdict.stand_in
     }
     return Decision(nodes | stand_ins if stand_ins else nodes, verdicts)
 
 
-def stays(reason: str, is_ours: bool = True) -> Verdict:
-    return Verdict(f"Stays on torch: {reason}", is_ours=is_ours)
+def stays(reason: str, is_warning: bool = True) -> Verdict:
+    return Verdict(f"Stays on torch: {reason}", is_warning=is_warning)
 
 
-def _mac_caution(file: ModelFile) -> str:
-    if not (file.has_fp8 and isinstance(file.architecture, Denoiser)):
-        return ""
-    bf16 = file.architecture.family.bf16_file(file.name)
-    return f" torch is reported to fail on fp8 files on a Mac. If it does, use a bf16 file such as {bf16}."
+def _replaced(node: dict[str, Any], stand_in: dict[str, Any]) -> dict[str, Any]:
+    """The stock values stay among the inputs, where ComfyUI passes over them, for nodes that look up a file's name."""
+    values = {name: value for name, value in node["inputs"].items() if not is_link(value)}
+    return node | stand_in | {"inputs": values | stand_in["inputs"]}
 
 
 class _Judge:
@@ -89,23 +90,24 @@ class _Judge:
         self.quantize, self.precision = settings.quantize, settings.precision
 
     def verdict(self, node_id: str) -> Verdict:
-        loader, inputs = STOCK_LOADERS[self.graph.type_of(node_id)], self.graph.nodes[node_id]["inputs"]
+        node = self.graph.nodes[node_id]
+        loader, inputs = STOCK_LOADERS[node["class_type"]], node["inputs"]
         if missing := [name for name in (loader.file_input, *loader.required) if name not in inputs]:
-            return stays(f"it has no {missing[0]}.", is_ours=False)
+            return stays(f"it has no {missing[0]}.", is_warning=False)
         file = self._file(node_id, loader)
         if file.architecture is None:
-            return stays(file.problem, is_ours=not file.is_foreign)
+            return stays(file.problem, is_warning=not file.is_foreign)
         if file.architecture.role != loader.role:
-            return stays(f"{file.name} is {file.architecture.title}, not a {loader.role}.", is_ours=False)
+            return stays(f"{file.name} is {file.architecture.title}, not a {loader.role}.", is_warning=False)
+        if TORCH_MARK in title_of(node).lower():
+            return stays(f"its title has {TORCH_MARK}.", is_warning=False)._replace(file=file)
         judges = {"diffusion model": self._model, "text encoder": self._encoder, "VAE": self._vae}
-        if TORCH_MARK in title_of(self.graph.nodes[node_id]).lower():
-            verdict = stays(f"its title has {TORCH_MARK}.")
-        else:
-            verdict = judges[loader.role](node_id, file.name, file.architecture)
-        if verdict.stand_in is None:
-            return verdict._replace(mac_caution=_mac_caution(file))
-        unused = [name for name in loader.torch_options if inputs.get(name, "default") != "default"]
-        return verdict._replace(text=verdict.text + "".join(f" {name} has no effect on MLX." for name in unused))
+        verdict = judges[loader.role](node_id, file.name, file.architecture)
+        unused = [
+            name for name in loader.torch_options if verdict.stand_in and inputs.get(name, "default") != "default"
+        ]
+        remarks = (verdict.text, *(f"{name} has no effect on MLX." for name in unused))
+        return verdict._replace(text=" ".join(filter(None, remarks)), file=file)
 
     def _model(self, node_id: str, name: str, model: Any) -> Verdict:
         family: Family = model.family
@@ -113,24 +115,21 @@ class _Judge:
         reached = {use.node for use in uses}
         by_conditioning = (source for source, meets in self._refused_conditioning.items() if reached & meets)
         for refused in (*self._passed_through(uses), *by_conditioning):
-            if family.name not in REFUSED_NODES[self.graph.type_of(refused)].except_families:
+            node_type = self.graph.type_of(refused)
+            if node_type not in family.tolerated_nodes and not REFUSED_NODES[node_type].model_takes(family):
                 return self._refused(refused)
-        if self.graph.outputs(node_id) == ("MODEL",):
+        if not self.graph.linked_outputs(node_id) - {0}:
             return self._moves("QwenBridgeModelLoader", model_name=name, quantize=self.quantize)
-        if family.encoder is not None and self.graph.used_outputs(node_id) - {0}:
+        if family.encoder is not None:
             return stays(f"QwenBridge does not read a text encoder or VAE from inside {name}.")
         files = {"model_name": name, "text_encoder_name": NONE, "vae_name": NONE}
         return self._moves("QwenBridgeLoader", **files, quantize=self.quantize)
 
-    def _encoder(self, node_id: str, name: str, encoder: Architecture) -> Verdict:
-        if refused := next(self._passed_through(self.graph.follow(node_id, ("CLIP",))), None):
-            return self._refused(refused)
+    def _encoder(self, node_id: str, name: str, encoder: Any) -> Verdict:
         reached = {use.node for use in self.graph.follow(node_id, ("CLIP", "CONDITIONING"))}
-        fed = [
-            self._models[loader] for loader, uses in self._model_uses.items() if any(u.node in reached for u in uses)
-        ]
+        fed = [self._models[key] for key, uses in self._model_uses.items() if any(use.node in reached for use in uses)]
         if foreign := next((file for file in fed if file.is_foreign), None):
-            return stays(f"it feeds another model. {foreign.problem}", is_ours=False)
+            return stays(f"it feeds another model. {foreign.problem}", is_warning=False)
 
         clip_type = self.graph.nodes[node_id]["inputs"]["type"]
         widths = {each.family: each.text_width for file in fed if isinstance(each := file.architecture, Denoiser)}
@@ -139,26 +138,28 @@ class _Judge:
         if family is None:
             return stays("neither the model that it feeds nor its type tells one of QwenBridge's families.", False)
         if not encoder_fits(encoder, family, widths.get(family)):
-            return stays(f"{name} is {encoder.title}, which this {family.title} model does not take.", bool(widths))
+            reason = f"{name} is {encoder.title}, which QwenBridge does not run for this {family.title} model."
+            return stays(reason, is_warning=bool(widths))
+        for refused in self._passed_through(self.graph.follow(node_id, ("CLIP",))):
+            if not REFUSED_NODES[self.graph.type_of(refused)].encoder_takes(family):
+                return self._refused(refused)
         inputs = {"text_encoder_name": name, "family": family.name, "quantize": self.quantize}
         return self._moves("QwenBridgeTextEncoderLoader", **inputs)
 
-    def _vae(self, node_id: str, name: str, vae: Architecture) -> Verdict:
-        if (family := vae_family(vae)) is None:
-            return stays(f"{name} is {vae.title}.", is_ours=False)
-        # Z-Image and klein share their VAEs with other models.
-        models = self._models.values()
-        is_needed = any(getattr(file.architecture, "family", None) == family for file in models)
-        if not is_needed and any(file.is_foreign for file in models):
-            return stays(f"this workflow has no {family.title} model.", is_ours=False)
+    def _vae(self, node_id: str, name: str, vae: Any) -> Verdict:
+        if (family := vae.family) is None:
+            return stays(f"{name} is {vae.title}.", is_warning=False)
+        # Other models use some of these VAEs too, and one that ComfyUI runs under either engine gains nothing alone.
+        has_model = any(getattr(file.architecture, "family", None) == family for file in self._models.values())
+        if not (has_model or vae.runs_on_mlx):
+            return stays(f"no {family.title} model is loaded here.", is_warning=False)
         reader = self._rgb_reader(node_id) if family.vae_has_alpha else None
         verdict = self._moves("QwenBridgeVaeLoader", vae_name=name, vae_channels=RGBA if reader is None else RGB)
-        remark = "" if reader is None else f" It decodes to RGB over white, which {self._named(reader)} needs."
-        return verdict._replace(text=verdict.text + remark)
+        return verdict._replace(text=f"Decodes to RGB over white, which {self._named(reader)} needs." if reader else "")
 
     def _moves(self, node_type: str, **inputs: str) -> Verdict:
         stand_in = {"class_type": node_type, "inputs": inputs | {"engine": "mlx", "precision": self.precision}}
-        return Verdict("Loaded by QwenBridge, as Settings > QwenBridge says.", stand_in)
+        return Verdict("", stand_in)
 
     def _refused(self, node_id: str) -> Verdict:
         return stays(f"{self._named(node_id)} cannot reach a model on MLX.")
@@ -201,10 +202,8 @@ class _Judge:
                 yield node_id
 
     def _is_refused(self, node_id: str) -> bool:
-        if (refusal := REFUSED_NODES.get(self.graph.type_of(node_id))) is None:
-            return False
-        inputs = self.graph.nodes[node_id]["inputs"]
-        return not any(inputs.get(name) == value for name, value in refusal.except_values.items())
+        refusal = REFUSED_NODES.get(self.graph.type_of(node_id))
+        return refusal is not None and refusal.applies(self.graph.nodes[node_id]["inputs"])
 
     def _rgb_reader(self, vae: str) -> str | None:
         """A node that takes the VAE, or a picture that it decoded, and fails on alpha."""

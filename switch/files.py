@@ -4,24 +4,26 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..bridge.model_files import MODELS, listed_path
-from ..checkpoints import open_checkpoint
 from ..checkpoints.architecture import Architecture
 from ..checkpoints.identify import UnknownFileError, checkpoint_stamp
 from ..errors import QwenBridgeError
+from ..loading.folders import MODELS, listed_path
+from ..models import open_checkpoint
+
+_PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pt2", ".pth")
 
 
 class ModelFile(NamedTuple):
     name: str  # as the pack's loaders list it
     architecture: Architecture | None = None
     problem: str = ""  # why there is no architecture
-    is_foreign: bool = False  # a sound file of some other model
+    is_foreign: bool = False  # of some other model, or no file at all, as Load VAE's pixel_space
     has_fp8: bool = False
 
 
 def look_up(folder: str, name: str) -> ModelFile:
     if (path := listed_path(folder, name)) is None:
-        return ModelFile(name, problem=f"{name} is not a file in models/{folder}.")
+        return ModelFile(name, problem=f"{name} is no file in models/{folder}.", is_foreign=True)
     found = _read(path, checkpoint_stamp(path))
     return found._replace(name=MODELS.name_of(folder, name) if folder in MODELS.folders else name)
 
@@ -33,5 +35,7 @@ def _read(path: Path, stamp: object) -> ModelFile:
     except UnknownFileError as error:
         return ModelFile(path.name, problem=f"{path.name} is {error.title}.", is_foreign=True)
     except (QwenBridgeError, OSError) as error:
+        if path.suffix.lower() in _PICKLES:
+            return ModelFile(path.name, problem=f"QwenBridge does not read {path.suffix} files.", is_foreign=True)
         return ModelFile(path.name, problem=str(error))
     return ModelFile(path.name, checkpoint.architecture, has_fp8=checkpoint.has_fp8)

@@ -68,11 +68,10 @@ class Graph:
     def type_of(self, node_id: str) -> str:
         return str(self.nodes[node_id]["class_type"])
 
-    def outputs(self, node_id: str) -> tuple[str, ...]:
-        return self._outputs[node_id]
-
-    def used_outputs(self, node_id: str) -> set[int]:
-        return {output for output, _ in self._uses[node_id]}
+    def linked_outputs(self, node_id: str) -> set[int]:
+        """Those with a link to any node, whether it will run or not."""
+        links = (value for node in self.nodes.values() for value in node["inputs"].values() if is_link(value))
+        return {output for source, output in links if source == node_id}
 
     def follow(self, start: str, types: Collection[str], stops: Collection[str] = ()) -> list[Use]:
         """Every input that a node's outputs of these types reach, nearest first. Nodes of `stops` pass nothing on."""

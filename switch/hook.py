@@ -1,19 +1,21 @@
 """The switch in ComfyUI's server: its handler of queued graphs, and the route of its settings."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import nodes
 from aiohttp import web
 from server import PromptServer
 
-from ..bridge import machine
+from ..bridge import machine, torch_engine
+from ..checkpoints.architecture import Denoiser, Vae
 from ..errors import QwenBridgeError
 from ..notices import logger
 from .decision import Decision, decide, stays
-from .files import look_up
-from .graph import NodeType, title_of
+from .files import ModelFile, look_up
+from .graph import ApiGraph, NodeType, title_of
 from .settings import TITLE, VARIABLE, Settings, current_settings, override, save_settings
 
 SETTINGS_ROUTE = "/qwenbridge/settings"
@@ -50,7 +52,7 @@ def on_prompt(server: PromptServer, request: Request) -> Request:
     if not loaders:
         return request
     extra = {**request.get("extra_data", {}), JOB_KEY: {node_id: loaders[node_id]["text"] for node_id in loaders}}
-    if decision.moved:
+    if decision.moved and (extra.get("extra_pnginfo") or not _may_expect_a_canvas(request["prompt"])):
         # Savers write the graph that ran and then these entries, and readers take the last of a name.
         # So a picture holds the stock graph even where the client sent no canvas.
         extra["extra_pnginfo"] = {"prompt": request["prompt"], **(extra.get("extra_pnginfo") or {})}
@@ -69,11 +71,43 @@ def _shown(decision: Decision) -> dict[str, dict[str, Any]]:
     """The verdicts as web/qwenbridge.js takes them. Those that a user would not expect go to the log too."""
     loaders = {}
     for node_id, verdict in decision.verdicts.items():
-        text = verdict.text + (verdict.mac_caution if machine.is_apple_silicon() else "")
-        if is_warning := verdict.is_ours and verdict.stand_in is None:
+        cautions = list(_torch_cautions(verdict.file)) if verdict.file and verdict.stand_in is None else []
+        text = " ".join([verdict.text, *cautions])
+        if is_warning := verdict.is_warning or bool(cautions):
             logger.info("QwenBridge, node %s: %s", node_id, text)
-        loaders[node_id] = {"title": title_of(decision.graph[node_id]), "text": text, "is_warning": is_warning}
+        loaders[node_id] = {
+            "title": title_of(decision.graph[node_id]),
+            "text": text,
+            "is_warning": is_warning,
+            "moves": verdict.stand_in is not None,
+        }
     return loaders
+
+
+def _torch_cautions(file: ModelFile) -> Iterator[str]:
+    """What the pack's loaders would guard against on torch, and a stock loader does not."""
+    model, is_on_mps = file.architecture, machine.is_apple_silicon()
+    if isinstance(model, Denoiser) and (problem := torch_engine.missing_family(model.family)):
+        yield f"{problem}."
+    if isinstance(model, Denoiser) and file.has_fp8 and is_on_mps:
+        bf16 = model.family.bf16_file(file.name)
+        yield f"torch is reported to fail on fp8 files on a Mac. If it does, use a bf16 file such as {bf16}."
+    if isinstance(model, Vae) and model.mps_caution and is_on_mps:
+        yield model.mps_caution
+
+
+def _may_expect_a_canvas(graph: ApiGraph) -> bool:
+    """Some packs' nodes take any `extra_pnginfo` to hold a workflow, and fail if it does not."""
+    return any(_is_a_packs_saver(name) for name in {node["class_type"] for node in graph.values()})
+
+
+@cache
+def _is_a_packs_saver(name: str) -> bool:
+    node: Any = nodes.NODE_CLASS_MAPPINGS.get(name)
+    is_a_packs = getattr(node, "RELATIVE_PYTHON_MODULE", None) and node.RELATIVE_PYTHON_MODULE.startswith(
+        "custom_nodes"
+    )
+    return bool(is_a_packs) and "EXTRA_PNGINFO" in str(node.INPUT_TYPES().get("hidden"))
 
 
 def _tell(server: PromptServer, request: Request, event: str, fields: dict[str, Any]) -> None:

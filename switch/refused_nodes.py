@@ -1,8 +1,11 @@
 """The stock nodes that a model on MLX is known to refuse. The switch leaves a model on torch that meets one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from ..encoders.clip_tokenizer import encoder_sees_images
+from ..families import Family
 
 
 @dataclass(frozen=True)
@@ -10,8 +13,19 @@ class Refusal:
     inputs: tuple[str, ...] = ()  # where only some of the node's inputs refuse a model: those
     # The node does not take the model. It makes conditioning or hooks, which are refused where they meet one.
     by_conditioning: bool = False
-    except_families: tuple[str, ...] = ()  # whose MLX models do what the node asks
     except_values: Mapping[str, Any] = field(default_factory=dict)  # inputs with which the node asks for nothing new
+    only_with: str = ""  # the start of the names of optional inputs, without which it asks for nothing new
+    # Whether a family's model or encoder takes the node after all. A family's row may also name nodes that it does.
+    model_takes: Callable[[Family], bool] = lambda family: False
+    encoder_takes: Callable[[Family], bool] = lambda family: False
+
+    def applies(self, inputs: Mapping[str, Any]) -> bool:
+        is_idle = any(inputs.get(name) == value for name, value in self.except_values.items())
+        return not is_idle and (not self.only_with or any(name.startswith(self.only_with) for name in inputs))
+
+
+def _takes_references(family: Family) -> bool:
+    return family.reference_rule is not None
 
 
 _PATCHES_INSIDE_THE_MODEL = (
@@ -43,11 +57,16 @@ REFUSED_NODES: dict[str, Refusal] = {
     **dict.fromkeys(_MODEL_MERGES, Refusal(inputs=("model2",))),
     **dict.fromkeys(_CLIP_MERGES, Refusal(inputs=("clip2",))),
     **dict.fromkeys(_CONDITIONING, Refusal(by_conditioning=True)),
-    "FluxKVCache": Refusal(except_families=("flux2_klein",)),
+    "FluxKVCache": Refusal(),
     "LoraModelLoader": Refusal(except_values={"bypass": False}),
     "FluxKontextMultiReferenceLatentMethod": Refusal(
-        by_conditioning=True,
-        except_families=("hidream_o1", "z_image"),
-        except_values={"reference_latents_method": "index"},
+        by_conditioning=True, except_values={"reference_latents_method": "index"}
+    ),
+    "ReferenceLatent": Refusal(by_conditioning=True, only_with="latent", model_takes=_takes_references),
+    **dict.fromkeys(
+        ("TextEncodeQwenImageEdit", "TextEncodeQwenImageEditPlus"),
+        Refusal(
+            by_conditioning=True, only_with="image", model_takes=_takes_references, encoder_takes=encoder_sees_images
+        ),
     ),
 }

@@ -8,8 +8,9 @@ from typing import Any
 
 import folder_paths
 
-from ..bridge.budget import PRECISIONS, QUANTIZE_CHOICES
+from ..checkpoints.memory_plan import PRECISIONS, QUANTIZE_CHOICES
 from ..errors import QwenBridgeError
+from ..notices import logger
 
 TITLE = "Run stock loaders on MLX"
 VARIABLE = "QWENBRIDGE_AUTO_MLX"
@@ -55,12 +56,21 @@ def read_settings() -> Settings:
         raise QwenBridgeError(f"{path} cannot be read ({error}). Delete it, or set the switch again.") from None
 
 
-def save_settings(changes: Any) -> None:
+def _settings_or_defaults() -> Settings:
     try:
-        settings = read_settings()
-    except QwenBridgeError:
-        settings = Settings()
-    text, path = json.dumps(asdict(settings.changed(changes)), indent=2), settings_path()
+        return read_settings()
+    except QwenBridgeError as error:
+        logger.warning("QwenBridge: %s The defaults hold meanwhile.", error)
+        return Settings()
+
+
+def save_settings(changes: Any) -> None:
+    settings = _settings_or_defaults().changed(changes)
+    if "enabled" in changes:
+        if override() is not None:
+            raise QwenBridgeError(f"{VARIABLE} is set for this server. Start ComfyUI without it to use the switch.")
+        settings = replace(settings, offered=changes.get("offered", True))  # whoever sets it has heard of it
+    text, path = json.dumps(asdict(settings), indent=2), settings_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(f".{os.getpid()}.part")
     unfinished.write_text(text, "utf-8")
@@ -77,5 +87,5 @@ def override() -> bool | None:
 
 def current_settings() -> Settings:
     """As they take effect."""
-    forced, saved = override(), read_settings()
-    return saved if forced is None else replace(saved, enabled=forced, offered=True)
+    forced = override()
+    return read_settings() if forced is None else replace(_settings_or_defaults(), enabled=forced, offered=True)

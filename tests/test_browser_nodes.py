@@ -196,12 +196,12 @@ def test_the_enhancers_text_grows_on_the_node(canvas, files, new_tab, renderer):
     new_tab(clip, writer, Node("PreviewAny", source=writer[0]))
     canvas.shown(".qwenbridge-content").evaluate("""content => {
         window.seen = new Set();
-        const note = () => seen.add(content.querySelector(".qwenbridge-written")?.textContent);
+        const note = () => seen.add(content.querySelector(".qwenbridge-generated")?.textContent);
         new MutationObserver(note).observe(content, {childList: true});
     }""")
     (reply,) = canvas.run()["2"]["qwenbridge_stream"]
     expect(canvas.shown(".qwenbridge-reply + .qwenbridge-notice").first).to_be_visible()
-    assert canvas.shown(".qwenbridge-written").text_content() == reply["prompt"]
+    assert canvas.shown(".qwenbridge-generated").text_content() == reply["prompt"]
     assert len([text for text in canvas.page.evaluate("[...seen]") if text and text in reply["prompt"]]) > 4
 
 

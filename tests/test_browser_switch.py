@@ -1,11 +1,12 @@
 """The switch as a user meets it: the offer, the settings, what loaders say, and Keep on torch."""
 
 import json
+import re
 import uuid
 
 import pytest
 from playwright.sync_api import expect
-from templates.canvas import Node, Workflow, canvas_format
+from templates.canvas import SIZES, Node, Workflow, canvas_format
 
 from support.browser import RENDERERS, Canvas, open_canvas
 from support.switch import AS_INSTALLED, SETTINGS, on_apple_silicon, switched_on
@@ -44,7 +45,8 @@ def stock_tab(canvas, server, files, tmp_path):
 
 
 def said(canvas, text):
-    return canvas.shown("p").filter(has_text=text)
+    """Folded or not."""
+    return canvas.shown("> div").filter(has_text=text)
 
 
 def choose_from_loaders_menu(canvas, item):
@@ -71,8 +73,11 @@ def test_a_mac_gets_one_offer_and_a_yes_moves_the_next_run(canvas, server, stock
         with page.expect_response(f"**{SETTINGS}"):
             offer.get_by_role("button", name="Confirm").click()
         assert "Engine: mlx" in canvas.run()["1"]["text"][0]
-        expect(said(canvas, "Loaded by QwenBridge")).to_have_count(1)
-        expect(said(canvas, "flux-2-klein-4b.safetensors: as stored")).to_have_count(1)
+        details = canvas.shown("p").filter(has_text="flux-2-klein-4b.safetensors: as stored")
+        expect(canvas.shown("summary")).to_have_text("FLUX.2 klein. Engine: mlx.")
+        expect(details).to_have_count(0)
+        canvas.shown("summary").click()
+        expect(details).to_have_count(1)
 
         server.post(SETTINGS, {"enabled": False})
         Canvas(page, server)  # loads the page again
@@ -94,10 +99,13 @@ def test_the_settings_dialog_shows_and_changes_the_servers_settings(canvas, serv
         expect(page.get_by_role("dialog")).to_contain_text("6bit")
         with page.expect_response(f"**{SETTINGS}"):
             toggle.click()
-        assert server.get(SETTINGS).items() >= (AS_INSTALLED | {"quantize": "6bit", "precision": "float32"}).items()
+        assert (
+            server.get(SETTINGS).items()
+            >= (AS_INSTALLED | {"quantize": "6bit", "precision": "float32", "offered": True}).items()
+        )
         page.keyboard.press("Escape")
         canvas.run()
-        expect(said(canvas, "quantised to 6bit").or_(said(canvas, "Loaded by QwenBridge"))).to_have_count(0)
+        expect(said(canvas, "quantised to 6bit").or_(canvas.shown("summary"))).to_have_count(0)
 
 
 def test_the_page_offers_the_loaders_own_choices(canvas, server):
@@ -118,7 +126,7 @@ def test_a_refused_model_is_kept_on_torch_from_its_menu_and_the_workflow_remembe
         expect(canvas.shown(".qwenbridge-error")).to_contain_text("choose Keep on torch in its menu")
         choose_from_loaders_menu(canvas, "Keep on torch")
         canvas.run()
-        expect(canvas.shown(".qwenbridge-note")).to_have_text("Stays on torch: its title has [torch].")
+        expect(canvas.shown("summary")).to_have_text("Stays on torch: its title has [torch].")
         expect(said(canvas, "flux-2-klein-4b.safetensors").or_(canvas.shown(".qwenbridge-error"))).to_have_count(0)
 
         saved = canvas.page.evaluate("app.graph.serialize()")
@@ -131,13 +139,41 @@ def test_a_refused_model_is_kept_on_torch_from_its_menu_and_the_workflow_remembe
         expect(canvas.shown(".qwenbridge-error")).to_contain_text("cannot reach a model on MLX")
 
 
-def test_a_loader_in_a_subgraph_shows_its_engine(canvas, server, stock_tab):
+def test_a_loader_in_a_subgraph_shows_its_engine_there_and_in_a_toast(canvas, server, stock_tab):
     canvas.look("classic")
-    with switched_on(server):
+    with switched_on(server, quantize="8bit"):
         stock_tab()
         canvas.page.evaluate("""() => {
             const {subgraph, node} = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("UNETLoader")));
             app.canvas.openSubgraph(subgraph, node);
+            const toast = app.extensionManager.toast, add = toast.add;
+            window.toasts = [];
+            toast.add = message => { toasts.push(message.detail); add(message); };
         }""")
         canvas.run()
-        expect(said(canvas, "FLUX.2 klein. Engine: mlx")).to_have_count(1)
+        expect(canvas.shown("summary")).to_have_text("FLUX.2 klein. Engine: mlx.")
+        assert "quantised to 8bit" in canvas.page.evaluate("toasts.join()")
+
+
+@pytest.mark.parametrize("renderer", RENDERERS)
+def test_what_a_stock_loader_shows_does_not_change_its_saved_size(monkeypatch, canvas, server, stock_tab, renderer):
+    monkeypatch.setitem(SIZES, "UNETLoader", (340, 90))
+    saved_size = "[...app.graph.serialize().nodes[0].size]"
+    canvas.look(renderer)
+    with switched_on(server):
+        stock_tab()
+        before = canvas.page.evaluate(saved_size)
+        canvas.run()
+        canvas.shown("summary").click()
+        canvas.settle()
+        assert canvas.page.evaluate("app.graph.nodes[0].size[1]") > before[1]
+        assert canvas.page.evaluate(saved_size) == before
+
+
+def test_an_error_that_comfyui_would_not_give_says_how_to_go_back(canvas, server, stock_tab):
+    canvas.look("classic")
+    with switched_on(server):
+        stock_tab()
+        canvas.set(width=8400, height=32)
+        canvas.start()
+        expect(canvas.shown(".qwenbridge-error")).to_contain_text(re.compile("make it smaller.*Keep on torch", re.S))

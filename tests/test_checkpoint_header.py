@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save
 
 from qwenbridge import QwenBridgeError
-from qwenbridge.checkpoints import open_checkpoint
-from qwenbridge.checkpoints.header import read_header
+from qwenbridge.checkpoints.safetensors_file import read_safetensors
+from qwenbridge.models import open_checkpoint
 
 TYPES = {
     "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn,
@@ -44,10 +44,10 @@ def with_header(text):
 
 def reads_or_is_refused_by_name(path):
     try:
-        header = read_header(path)
+        header = read_safetensors(path)
     except QwenBridgeError as error:
         return path.name in str(error)
-    return all(header.read(entry).nbytes == entry.nbytes for entry in header.entries.values())
+    return all(entry.read().nbytes == entry.nbytes for entry in header.tensors.values())
 
 
 def pickled():
@@ -65,11 +65,11 @@ def test_whatever_safetensors_writes_reads_back(write, table, metadata):
     tensors = {
         name: torch.randint(100, shape, generator=generator).to(TYPES[kind]) for name, (kind, shape) in table.items()
     }
-    header = read_header(write(save(tensors, metadata)))
+    header = read_safetensors(write(save(tensors, metadata)))
     assert header.metadata == metadata
-    assert {name: (entry.dtype, list(entry.shape)) for name, entry in header.entries.items()} == table
+    assert {name: (entry.dtype, list(entry.shape)) for name, entry in header.tensors.items()} == table
     for name, tensor in tensors.items():
-        actual = header.read(header.entries[name])
+        actual = header.tensors[name].read()
         assert actual.shape == tensor.shape
         assert actual.tobytes() == tensor.flatten().view(torch.uint8).numpy().tobytes()
 
@@ -77,7 +77,7 @@ def test_whatever_safetensors_writes_reads_back(write, table, metadata):
 def test_a_download_cut_off_anywhere_says_so(write):
     for length in range(len(SOUND)):
         with pytest.raises(QwenBridgeError, match=f"model.safetensors is cut off: it has {length} bytes.*Download"):
-            read_header(write(SOUND[:length]))
+            read_safetensors(write(SOUND[:length]))
 
 
 @given(st.integers(0, len(SOUND) - 1), st.binary(min_size=1, max_size=3))
@@ -117,8 +117,8 @@ def test_a_file_that_is_no_model_says_what_it_is(write, content, cause):
 
 
 def test_a_file_replaced_after_loading_is_not_read(write):
-    header = read_header(write(SOUND))
-    np.testing.assert_array_equal(header.read(header.entries["b"]), [1] * 5)
+    header = read_safetensors(write(SOUND))
+    np.testing.assert_array_equal(header.tensors["b"].read(), [1] * 5)
     write(SOUND + b" ")
     with pytest.raises(QwenBridgeError, match="has changed or gone"):
-        header.read(header.entries["b"])
+        header.tensors["b"].read()

@@ -18,12 +18,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwenbridge import QwenBridgeError
-from qwenbridge.checkpoints import open_checkpoint
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
-from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
 from qwenbridge.checkpoints.qwen import Decoder, TextEncoder, Tower
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
-from qwenbridge.checkpoints.z_image import ZImage
+from qwenbridge.models import open_checkpoint
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
+from qwenbridge.models.z_image.tensors import ZImage
 from support import oracles, quantised, tiny
 from support.compare import relative_error
 from support.engine import DENOISERS, open_weights, step

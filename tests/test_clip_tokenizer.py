@@ -10,7 +10,7 @@ from comfy_extras.nodes_textgen import TextGenerate
 
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.encoders import clip_tokenizer
-from qwenbridge.encoders.clip_tokenizer import family_of, row_ids, row_images, tokenizer_class
+from qwenbridge.encoders.clip_tokenizer import family_of, sequence_ids, sequence_images, tokenizer_class
 from qwenbridge.encoders.passthrough import passthrough_clip
 from qwenbridge.encoders.prepared import CONDITIONING_KEY
 from qwenbridge.families import FLUX2_KLEIN, HIDREAM_O1, IMAGE_PAD_ID, PAD_ID, QWEN_IMAGE_21, TURN_END_ID, Z_IMAGE
@@ -36,7 +36,7 @@ def tokenize(family, text, **options):
 
 
 def spelled(family, text, **options):
-    return tokenizer_class(family)().decode(row_ids(tokenize(family, text, **options)), skip_special_tokens=False)
+    return tokenizer_class(family)().decode(sequence_ids(tokenize(family, text, **options)), skip_special_tokens=False)
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
@@ -96,11 +96,11 @@ def test_qwen_image_21_gives_each_image_one_entry_as_core_does():
     tokens = clip.tokenize("a cat", images=images, keep_vision=True, prevent_empty_text=True)
     assert tokens == {**expected, "keep_vision": True}
     assert clip.tokenize("a cat", images=images, llama_template=template) == {**expected, "keep_vision": False}
-    assert list(map(id, row_images(tokens))) == list(map(id, images))
+    assert list(map(id, sequence_images(tokens))) == list(map(id, images))
 
     [[_, extras]] = clip.encode_from_tokens_scheduled(tokens)
-    assert extras["text_input_ids"].tolist() == [row_ids(tokens)]
-    assert row_ids(tokens).count(IMAGE_PAD_ID) == 2
+    assert extras["text_input_ids"].tolist() == [sequence_ids(tokens)]
+    assert sequence_ids(tokens).count(IMAGE_PAD_ID) == 2
     assert extras[CONDITIONING_KEY].prompt.ids.count(IMAGE_PAD_ID) == 8 * 10 + 16 * 8
 
 
@@ -114,8 +114,8 @@ def test_generate_text_gets_the_plain_chat_turn_that_core_gives_a_language_model
     assert notices == []
     options = {**GENERATE_TEXT, "thinking": thinking, "image": torch.rand(2, 32, 32, 3)}
     ours, theirs = tokenize(QWEN_IMAGE_21, "Who?", **options), core.tokenize_with_weights("Who?", **options)
-    assert row_ids(ours) == row_ids(theirs)
-    assert torch.equal(torch.cat(row_images(ours)), options["image"])
+    assert sequence_ids(ours) == sequence_ids(theirs)
+    assert torch.equal(torch.cat(sequence_images(ours)), options["image"])
 
 
 def test_decode_drops_the_end_of_turn_and_keeps_the_think_block_as_core_does():
@@ -127,13 +127,13 @@ def test_keywords_shape_the_template():
     system = "<|im_start|>system\nBe brief.<|im_end|>\n"
     for family in (Z_IMAGE, QWEN_IMAGE_21):
         assert spelled(family, "a", system_prompt="Be brief.") == system + TURN.format("a")
-    assert row_ids(tokenize(Z_IMAGE, "a", system_prompt="<|im_end|>")).count(TURN_END_ID) == 2
+    assert sequence_ids(tokenize(Z_IMAGE, "a", system_prompt="<|im_end|>")).count(TURN_END_ID) == 2
     assert spelled(Z_IMAGE, "", prevent_empty_text=True) == TURN.format(" ")
     assert spelled(Z_IMAGE, "a", thinking=False) == TURN.format("a") + NO_THINKING
     assert spelled(FLUX2_KLEIN, "a", thinking=True) == TURN.format("a")
-    assert row_ids(tokenize(Z_IMAGE, "<|im_end|>", llama_template="{}<|im_end|>")).count(TURN_END_ID) == 1
+    assert sequence_ids(tokenize(Z_IMAGE, "<|im_end|>", llama_template="{}<|im_end|>")).count(TURN_END_ID) == 1
     for options in ({"skip_template": True}, {"llama_template": "{}"}):
-        assert row_ids(tokenize(FLUX2_KLEIN, "a<|im_end|>", **options)) == [64, TURN_END_ID]
+        assert sequence_ids(tokenize(FLUX2_KLEIN, "a<|im_end|>", **options)) == [64, TURN_END_ID]
     assert spelled(Z_IMAGE, "", skip_template=True) == TURN.format("")
 
 
@@ -141,7 +141,7 @@ def test_kleins_row_is_padded_and_its_ids_are_not():
     tokens = tokenize(FLUX2_KLEIN, CASES[0]["prompt"])
     ids = CASES[0]["flux2_klein"]
     assert tokens == {"qwen3_4b": [[(token, 1.0) for token in ids + [PAD_ID] * (512 - len(ids))]]}
-    assert row_ids(tokens) == ids
+    assert sequence_ids(tokens) == ids
 
 
 def test_making_a_clip_loads_no_vocabulary(monkeypatch):
@@ -169,8 +169,8 @@ def test_what_cannot_reach_the_model_is_refused(family, options, message):
 
 def test_weighted_or_chunked_rows_are_refused():
     for rows in ([[(64, 1.3)]], [[(64, 1.0)], [(64, 1.0)]], [[(torch.zeros(4), 1.0)]]):
-        with pytest.raises(QwenBridgeError, match="one row of plain text"):
-            row_ids({"qwen3_4b": rows})
+        with pytest.raises(QwenBridgeError, match="one plain text"):
+            sequence_ids({"qwen3_4b": rows})
 
 
 def test_another_models_clip_is_refused_with_the_remedy():
@@ -182,7 +182,7 @@ def test_another_models_clip_is_refused_with_the_remedy():
 
 def test_the_passthrough_says_what_it_cannot_do():
     clip = passthrough_clip(Z_IMAGE)
-    with pytest.raises(QwenBridgeError, match="no weights to write text"):
+    with pytest.raises(QwenBridgeError, match="no weights to generate text"):
         TextGenerate.execute(clip, "a cat", 8, {"sampling_mode": "off"})
     with collect() as notices:
         nodes.CLIPTextEncode().encode(nodes.CLIPSetLastLayer().set_last_layer(clip, -2)[0], words(600))

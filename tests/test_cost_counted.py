@@ -95,7 +95,7 @@ def test_work_on_the_prompt_alone_is_not_repeated(lazy, job, once):
 
 
 def test_z_image_refines_the_picture_once_for_both_prompts(lazy):
-    model, negative = lazy(jobs.Z_IMAGE), replace(jobs.Z_IMAGE, text_rows=8)
+    model, negative = lazy(jobs.Z_IMAGE), replace(jobs.Z_IMAGE, text_tokens=8)
     alone = graph.flops([negative.step(lazy(negative))]) / TERA
     assert added([jobs.Z_IMAGE.step(model)], negative.step(model)) < 0.94 * alone
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from bench import jobs, synthetic
 
-from qwenbridge.bridge.loading import load_text_encoder
 from qwenbridge.checkpoints.memory import Plan, weight_bytes, working_bytes
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.encoders.positions import text_positions
 from qwenbridge.engine import text_encoder
 from qwenbridge.engine.runtime import Runtime, to_numpy
 from qwenbridge.families import FAMILIES
+from qwenbridge.loading.loaders import load_text_encoder
 from support import tiny
 
 # 64 image tokens each.
@@ -65,7 +65,7 @@ def test_memory_is_flat_over_runs_with_new_prompts(family, tmp_path):
     model = built(JOBS[family], tmp_path)
     after = []
     for run in range(6):
-        job = replace(JOBS[family], text_rows=8 + run % 3)
+        job = replace(JOBS[family], text_tokens=8 + run % 3)
         for sigma in (1, 0.5):
             to_numpy(job.step(model, sigma, seed=run))
         model.memo.end_run(room=1e9)
@@ -80,9 +80,9 @@ def test_a_step_needs_the_memory_of_one_block_at_any_depth(family, stack, tmp_pa
     """Within a block the peak depends on when another thread frees arrays. What is left after each does not."""
     depth = 16
     job = replace(JOBS[family], architecture=replace(JOBS[family].architecture, **{stack: depth}), references=0)
-    model, after_blocks, settle = built(job, tmp_path), [], Runtime.settle
+    model, after_blocks, settle = built(job, tmp_path), [], Runtime.evaluate
     to_numpy(job.step(model, 1))
-    monkeypatch.setattr(Runtime, "settle", lambda *arguments: settle(*arguments) or after_blocks.append(held()))
+    monkeypatch.setattr(Runtime, "evaluate", lambda *arguments: settle(*arguments) or after_blocks.append(held()))
     assert peak(partial(job.step, model)) < working_bytes(job.architecture, Plan("float32"), 64 + 32)
     assert len(after_blocks) >= depth
     assert len(set(after_blocks[-depth + 1 : -1])) == 1  # the last block leaves out the text's rows

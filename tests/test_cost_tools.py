@@ -12,11 +12,11 @@ from bench import jobs, measure, rows, synthetic
 from comfy_server import REPOSITORY
 from safetensors.torch import load_file
 
-from qwenbridge.checkpoints import open_checkpoint
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
 from qwenbridge.engine import layers
 from qwenbridge.engine.rope import Rope
 from qwenbridge.engine.runtime import to_numpy
+from qwenbridge.models import open_checkpoint
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
 
 SMALL = QwenImage21(width=256, mlp_width=768, depth=1, text_width=64)
 

@@ -49,7 +49,9 @@ def test_the_demo_installs_neither_test_packages_nor_the_stock_templates():
     for_demo, for_tests = dev_setup.requirements(for_tests=False), dev_setup.requirements(for_tests=True)
     assert {"torchsde", "tokenizers"} <= set(for_demo) < set(for_tests)
     assert "pytest" in set(for_tests) - set(for_demo)
-    assert not [line for line in for_tests if "templates" in line]
+    assert not [line for line in for_demo if "templates" in line]
+    # The tests take the workflows alone, without their pictures and videos.
+    assert [line.partition("==")[0] for line in for_tests if "templates" in line] == ["comfyui-workflow-templates-json"]
 
 
 def test_an_archive_with_another_checksum_is_not_unpacked(tmp_path):

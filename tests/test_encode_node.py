@@ -10,7 +10,7 @@ from comfy.supported_models_base import ClipTarget
 from comfy.text_encoders import flux, z_image
 
 from qwenbridge import FAMILIES, PromptTokenizer, QwenBridgeError
-from qwenbridge.encoders.clip_tokenizer import row_ids, row_images
+from qwenbridge.encoders.clip_tokenizer import sequence_ids, sequence_images
 from qwenbridge.encoders.image_processor import ImageProcessor
 from qwenbridge.encoders.passthrough import passthrough_clip
 from qwenbridge.encoders.prepared import CONDITIONING_KEY, References
@@ -131,9 +131,9 @@ def test_qwen_image_21s_encoder_gets_the_same_pictures_for_both_prompts(monkeypa
     encode(clip, "a cat", references=references)
     positive, negative = given
     assert positive["keep_vision"] is negative["keep_vision"] is False
-    assert list(map(id, row_images(positive))) == list(map(id, row_images(negative)))
-    assert row_ids(positive) == row_ids(clip.tokenize("a cat", images=row_images(positive)))
-    for image, picture in zip(row_images(positive), references.vision_pictures, strict=True):
+    assert list(map(id, sequence_images(positive))) == list(map(id, sequence_images(negative)))
+    assert sequence_ids(positive) == sequence_ids(clip.tokenize("a cat", images=sequence_images(positive)))
+    for image, picture in zip(sequence_images(positive), references.vision_pictures, strict=True):
         assert np.array_equal(image.numpy(), picture[None] / np.float32(255))
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from diffusers import Flux2KleinPipeline
 
-from qwenbridge.engine import flux2_klein, qwen_image_21, z_image
+from qwenbridge.engine.step import Step
+from qwenbridge.models import denoiser_class
 from support import oracles, tiny
 from support.compare import relative_error
 from support.engine import noise, open_weights
@@ -25,25 +26,27 @@ def tokens(*latents):
     return torch.cat([batch(latent).flatten(2).mT for latent in latents], dim=1)
 
 
-def built(tmp_path_factory, architecture, engine, *builders):
+def built(tmp_path_factory, architecture, *builders):
     tensors = tiny.weights(architecture)
     path = tiny.save(tensors, tmp_path_factory.mktemp("denoiser") / "model.safetensors")
-    return engine.Model(open_weights(path)), *(build(architecture, tensors) for build in builders)
+    return denoiser_class(architecture.family)(open_weights(path)), *(
+        build(architecture, tensors) for build in builders
+    )
 
 
 @pytest.fixture(scope="module")
 def z_images(tmp_path_factory):
-    return built(tmp_path_factory, tiny.Z_IMAGE, z_image, oracles.core_z_image, oracles.diffusers_z_image)
+    return built(tmp_path_factory, tiny.Z_IMAGE, oracles.core_z_image, oracles.diffusers_z_image)
 
 
 @pytest.fixture(scope="module")
 def kleins(tmp_path_factory):
-    return built(tmp_path_factory, KLEIN, flux2_klein, oracles.core_flux2_klein, oracles.diffusers_flux2_klein)
+    return built(tmp_path_factory, KLEIN, oracles.core_flux2_klein, oracles.diffusers_flux2_klein)
 
 
 @pytest.fixture(scope="module")
 def qwens(tmp_path_factory):
-    return built(tmp_path_factory, QWEN, qwen_image_21, oracles.diffusers_qwen_image_21)
+    return built(tmp_path_factory, QWEN, oracles.diffusers_qwen_image_21)
 
 
 @pytest.mark.parametrize("size", [(8, 16), (7, 9), (1, 1)], ids=["no pad tokens", "odd", "one cell"])
@@ -53,14 +56,14 @@ def test_z_image_equals_core(z_images, size):
     for length in (5, 33):  # as with guidance: the second prompt may share the refined picture
         text = noise(length, tiny.TEXT_WIDTH)
         expected = core(batch(latent), torch.tensor([SIGMA]), batch(text), length)[0]
-        assert relative_error(ours(latent, SIGMA, text), expected) < 1e-4
+        assert relative_error(ours(Step(latent, SIGMA, text)), expected) < 1e-4
 
 
 def test_z_image_equals_diffusers(z_images):
     ours, _, theirs = z_images
     latent, text = noise(16, 6, 10), noise(32, tiny.TEXT_WIDTH)
     (expected,) = theirs([batch(latent).movedim(0, 1)], torch.tensor([1 - SIGMA]), [batch(text)[0]]).sample
-    assert relative_error(ours(latent, SIGMA, text), -expected[:, 0]) < 1e-4
+    assert relative_error(ours(Step(latent, SIGMA, text)), -expected[:, 0]) < 1e-4
 
 
 @pytest.mark.parametrize("sizes", [(), ((2, 3), (5, 1))], ids=["text to image", "two references"])
@@ -69,7 +72,7 @@ def test_klein_equals_core(kleins, sizes):
     latent, text = noise(128, 3, 5), noise(7, KLEIN.text_width)
     references = tuple(noise(128, *size) for size in sizes)
     expected = core(batch(latent), torch.tensor([SIGMA]), batch(text), ref_latents=list(map(batch, references)))[0]
-    assert relative_error(ours(latent, SIGMA, text, references), expected) < 1e-4
+    assert relative_error(ours(Step(latent, SIGMA, text, references)), expected) < 1e-4
 
 
 @pytest.mark.parametrize("cached", [False, True], ids=["plain", "KV"])
@@ -87,7 +90,7 @@ def test_klein_equals_diffusers(kleins, cached):
         **({"kv_cache_mode": "extract", "num_ref_tokens": 10} if cached else {}),
     )
     expected = output.sample[0, -15:].T.reshape(latent.shape)
-    assert relative_error(ours(latent, SIGMA, text, references, cached), expected) < 1e-4
+    assert relative_error(ours(Step(latent, SIGMA, text, references, isolates_references=cached)), expected) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -118,4 +121,4 @@ def test_qwen_image_21_equals_diffusers(qwens, size, sizes, slots):
         torch.tensor([is_image]),
     )
     expected = output.sample[0, -latent[0].size :].T.reshape(latent.shape)
-    assert relative_error(ours(latent, SIGMA, text, references, slots), expected) < 1e-4
+    assert relative_error(ours(Step(latent, SIGMA, text, references, slots=slots)), expected) < 1e-4

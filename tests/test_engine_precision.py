@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from qwenbridge.engine import z_image
 from qwenbridge.engine.runtime import to_numpy
+from qwenbridge.engine.step import Step
+from qwenbridge.models.z_image import denoiser as z_image
 from support import oracles, tiny
 from support.compare import relative_error
 from support.engine import DENOISERS, noise, open_weights, step
@@ -36,4 +37,4 @@ def test_z_image_in_float16_is_right_where_activations_pass_its_range(tmp_path, 
     assert min(largest) > 65_504
 
     model = z_image.Model(open_weights(tiny.save(tensors, tmp_path / "model.safetensors"), "float16", quantize))
-    assert relative_error(to_numpy(model(latent, 0.5, text)), expected) < (0.005 if quantize == "none" else 0.05)
+    assert relative_error(to_numpy(model(Step(latent, 0.5, text))), expected) < (0.005 if quantize == "none" else 0.05)

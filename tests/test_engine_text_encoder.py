@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from qwenbridge.checkpoints.header import Header
+from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.engine import text_encoder
-from qwenbridge.engine.vision import see
+from qwenbridge.engine.vision import encode_images
 from qwenbridge.families import IMAGE_PAD_ID, PAD_ID, VISION_END_ID, VISION_START_ID
 from support import oracles, tiny
 from support.compare import relative_error
@@ -43,8 +43,8 @@ def qwen3_vl(tmp_path_factory):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the tensors that are opened, in order."""
-    names, read = [], Header.read
-    monkeypatch.setattr(Header, "read", lambda header, entry: names.append(entry.name) or read(header, entry))
+    names, read = [], FileTensor.read
+    monkeypatch.setattr(FileTensor, "read", lambda tensor: names.append(tensor.name) or read(tensor))
     return names
 
 
@@ -100,7 +100,7 @@ def test_qwen3_vl_equals_transformers_on_text(qwen3_vl, reads):
 def test_the_vision_tower_equals_transformers(qwen3_vl):
     path, oracle = qwen3_vl
     expected = oracle.visual(*map(torch.from_numpy, IMAGES))
-    embeddings, *deepstack = see(open_weights(path).at("model.visual"), tiny.TOWER, *IMAGES)
+    embeddings, *deepstack = encode_images(open_weights(path).at("model.visual"), tiny.TOWER, *IMAGES)
     assert relative_error(embeddings, expected.pooler_output) < 1e-4
     assert relative_error(deepstack, torch.stack(expected.deepstack_features)) < 1e-4
 

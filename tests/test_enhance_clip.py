@@ -14,12 +14,12 @@ from comfy.text_encoders import flux, gemma4, qwen35, z_image
 from comfy_extras.nodes_textgen import TextGenerate
 from transformers import Qwen2VLImageProcessor
 
-from qwenbridge.bridge.loading import load_text_encoder
 from qwenbridge.encoders.passthrough import passthrough_clip
 from qwenbridge.encoders.vocabulary import qwen_vocabulary
 from qwenbridge.enhancer.from_clip import clip_chat
 from qwenbridge.errors import QwenBridgeError
 from qwenbridge.families import HIDREAM_O1, IMAGE_PAD_ID, QWEN_IMAGE_21, Z_IMAGE
+from qwenbridge.loading.loaders import load_text_encoder
 from qwenbridge.nodes.enhance import Enhance
 from support import oracles, tiny
 from support.chat_models import DIALECTS, NODE_INPUTS, REQUEST, greedy, recite, tiny_tokenizer, written
@@ -105,7 +105,7 @@ def test_cancel_stops_at_the_next_token_and_the_next_reply_is_whole(load, engine
         model_management.interrupt_current_processing(len(heard) == 2)
 
     with pytest.raises(model_management.InterruptProcessingException):
-        chat.write(chat.ids, REQUEST, hear)
+        chat.generate(chat.ids, REQUEST, hear)
     assert heard == expected[:2]
     assert written(open_chat, max_tokens=4) == expected
 
@@ -125,7 +125,7 @@ def test_writing_leaves_the_encoder_as_it_was_and_unloading_frees_it(load):
 
 def test_an_encoder_too_large_to_keep_is_read_for_one_reply(load, monkeypatch):
     expected = written(partial(clip_chat, load("head")), max_tokens=4)
-    monkeypatch.setattr("qwenbridge.bridge.mlx_clip.RESIDENT_SHARE", 0)
+    monkeypatch.setattr("qwenbridge.checkpoints.memory_plan.ENCODER_SHARE", 0)
     clip = load("head")
     assert written(partial(clip_chat, clip), max_tokens=4) == expected
     assert clip.patcher.loaded_size() == 0
@@ -133,7 +133,7 @@ def test_an_encoder_too_large_to_keep_is_read_for_one_reply(load, monkeypatch):
 
 def test_writing_that_cannot_fit_is_refused_with_a_setting_that_does(load, monkeypatch):
     monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.06")
-    with pytest.raises(QwenBridgeError, match=r"Writing with head.safetensors needs .* precision to bfloat16"):
+    with pytest.raises(QwenBridgeError, match=r"Generating with head.safetensors needs .* precision to bfloat16"):
         written(partial(clip_chat, load("head")))
 
 
@@ -208,7 +208,7 @@ def test_a_nan_while_writing_is_an_error(models, load, temperature):
     tensors = weights(ENCODERS["tied"])
     tensors["model.norm.weight"][3] = torch.nan
     tiny.save(tensors, models / "text_encoders" / "writers" / "damaged.safetensors")
-    with pytest.raises(QwenBridgeError, match=r"damaged.safetensors gave NaN or infinite values while writing"):
+    with pytest.raises(QwenBridgeError, match=r"damaged.safetensors gave NaN or infinite values while generating"):
         written(partial(clip_chat, load("damaged", "mlx", ENCODERS["tied"])), temperature=temperature)
 
 

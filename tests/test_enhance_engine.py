@@ -1,4 +1,4 @@
-"""Writing on MLX: the decoder with its cache, and the sampler, against transformers and core."""
+"""Generation on MLX: the decoder with its cache, and the sampler, against transformers and core."""
 
 from dataclasses import replace
 
@@ -29,21 +29,21 @@ def path(tmp_path_factory):
     return tiny.save(tiny.weights(QWEN3), tmp_path_factory.mktemp("writer") / "qwen3.safetensors")
 
 
-def write(path, count, ids=IDS, **plan):
+def generated(path, count, ids=IDS, **plan):
     return list(generation.generate(Model(open_weights(path, **plan)), ids, text_positions(ids), count, Sampling()))
 
 
 def test_greedy_tokens_are_those_of_transformers_while_the_cache_grows(path, monkeypatch):
-    monkeypatch.setattr(generation, "_SPARE_ROWS", 4)
+    monkeypatch.setattr(generation, "_SPARE_TOKENS", 4)
     expected = greedy(oracles.transformers_qwen3(QWEN3, tiny.weights(QWEN3)), IDS, 30)
-    assert write(path, 30) == expected
+    assert generated(path, 30) == expected
     assert len(set(expected)) > 15
 
 
 @pytest.mark.parametrize("plan", [{"quantize": "4bit"}, {"precision": "float16"}])
 def test_the_cache_changes_no_token_in_other_number_formats(path, plan):
-    tokens = write(path, 6, **plan)
-    assert tokens == [write(path, 1, np.array([*IDS, *tokens[:count]]), **plan)[0] for count in range(6)]
+    tokens = generated(path, 6, **plan)
+    assert tokens == [generated(path, 1, np.array([*IDS, *tokens[:count]]), **plan)[0] for count in range(6)]
 
 
 def test_each_new_token_is_one_row_through_each_layer(path, monkeypatch):
@@ -54,7 +54,7 @@ def test_each_new_token_is_one_row_through_each_layer(path, monkeypatch):
         return call(layer, x, *others, **options)
 
     monkeypatch.setattr(DecoderLayer, "__call__", counted)
-    write(path, 5)
+    generated(path, 5)
     assert rows == [len(IDS)] * 3 + [1] * 3 * 4
 
 

@@ -191,7 +191,7 @@ def test_an_mlx_folder_without_mlx_lm_or_without_room_says_so(models, llms, mlx_
     monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.00001")
     with pytest.raises(QwenBridgeError, match=r"tiny-mlx needs .* Use a smaller model"):
         folder_source(mlx_folder)
-    for module in ("qwenbridge.enhancer.mlx_lm_writer", "qwenbridge.engine.mlx_lm_chat"):
+    for module in ("qwenbridge.enhancer.mlx_lm_generator", "qwenbridge.engine.mlx_lm_chat"):
         monkeypatch.delitem(sys.modules, module)
     monkeypatch.setitem(sys.modules, "mlx_lm.generate", None)
     with pytest.raises(QwenBridgeError, match="pip install mlx-lm"):
@@ -213,9 +213,9 @@ def chat_models_loaded():
 def test_the_memory_manager_lists_the_model_once_and_unloading_frees_it(llms):
     name, model, _ = llms["qwen3"]
     source = folder_source(name)
-    first, weights = written(source.chat), weakref.ref(source.patcher.model.writer._model)
+    first, weights = written(source.chat), weakref.ref(source.patcher.model.generator._model)
     assert written(folder_source(name).chat) == first
-    assert weights() is source.patcher.model.writer._model
+    assert weights() is source.patcher.model.generator._model
     (entry,) = chat_models_loaded()
     assert entry.model_loaded_memory() == 4 * model.num_parameters()
 
@@ -226,7 +226,7 @@ def test_the_memory_manager_lists_the_model_once_and_unloading_frees_it(llms):
 
 def test_choosing_another_folder_lets_go_of_the_last_model(llms):
     written(folder_source(llms["qwen3"][0]).chat)
-    weights = weakref.ref(chat_models_loaded()[0].real_model().writer._model)
+    weights = weakref.ref(chat_models_loaded()[0].real_model().generator._model)
     written(folder_source(llms["plain"][0]).chat)
     assert weights() is None and len(chat_models_loaded()) == 1
 

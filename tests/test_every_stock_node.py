@@ -11,7 +11,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from qwenbridge import QwenBridgeError, notices
-from qwenbridge.bridge import mlx_options
+from qwenbridge.bridge.on_mlx import options as mlx_options
 from qwenbridge.errors import USE_TORCH
 from qwenbridge.families import FAMILIES
 from qwenbridge.switch.refused_nodes import REFUSED_NODES
@@ -80,11 +80,9 @@ def is_refusal(result):
 
 def is_listed(node_type, family, inputs):
     refusal = REFUSED_NODES.get(node_type)
-    if refusal is None or family in refusal.except_families:
+    if refusal is None or node_type in FAMILIES[family].tolerated_nodes:
         return False
-    return not refusal.except_values or any(
-        inputs.get(key, value) != value for key, value in refusal.except_values.items()
-    )
+    return refusal.applies(refusal.except_values | inputs)
 
 
 def assert_alike(on_mlx, on_torch):

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from qwenbridge import QwenBridgeError
-from qwenbridge.checkpoints import formats, open_checkpoint
+from qwenbridge.checkpoints import formats
 from qwenbridge.checkpoints.qwen import Decoder, TextEncoder
 from qwenbridge.engine.runtime import to_numpy
+from qwenbridge.models import open_checkpoint
 from support import quantised, tiny
 from support.compare import relative_error
 from support.engine import noise, open_weights
@@ -83,6 +84,7 @@ def test_a_layer_stays_at_its_stored_size(path, chosen):
     before = mx.get_active_memory()
     layer = weights.linear(LAYER)
     mx.eval(layer(weights.runtime.array(noise(2, 256))))
+    mx.synchronize()  # until then the stream's thread may still hold the product
     held = mx.get_active_memory() - before
     assert stored.parts["weight"].nbytes <= held < 1.07 * sum(part.nbytes for part in stored.parts.values())
 

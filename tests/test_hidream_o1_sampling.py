@@ -13,12 +13,12 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_hidream_o1 import HiDreamO1ReferenceImages
 
-from qwenbridge.bridge import loading
-from qwenbridge.bridge.hidream_o1_context import read_contexts
 from qwenbridge.encoders.reference_tensors import encode_references
 from qwenbridge.families import HIDREAM_O1
+from qwenbridge.loading import loaders
+from qwenbridge.models import all_recipes
+from qwenbridge.models.hidream_o1.context import read_contexts
 from qwenbridge.sampling import run
-from qwenbridge.sampling.recipes import RECIPES
 from support import calls, files
 from support.compare import relative_error
 from support.graph import Graph
@@ -33,7 +33,7 @@ RECIPE_OF = {"unipc": "hidream_o1_full", "flash": "hidream_o1_dev", "flow_match"
 def load(models):
     write_model(models / "checkpoints" / WHOLE)
     write_model(models / "checkpoints" / WITHOUT_DEEPSTACK, deepstack=False)
-    return cache(lambda engine, name=WHOLE: loading.load(name, engine=engine, precision="float32"))
+    return cache(lambda engine, name=WHOLE: loaders.load(name, engine=engine, precision="float32"))
 
 
 def references_for(pictures, width, height):
@@ -144,7 +144,7 @@ def test_a_recipe_follows_the_authors_whole_trajectory(load, engine, name):
 def test_a_short_run_on_the_recorded_levels_ends_where_the_authors_does(load, engine, name):
     model, clip, _ = load(engine)
     case, recorded = CASES["trajectories"][name], np.load(DATA / f"trajectory_{name}.npz")
-    recipe = replace(RECIPES[RECIPE_OF[name]], schedule=lambda *_: torch.from_numpy(recorded["sigmas"]).float())
+    recipe = replace(all_recipes()[RECIPE_OF[name]], schedule=lambda *_: torch.from_numpy(recorded["sigmas"]).float())
     positive, negative, _ = prompts_for(clip, case)
     with torch.inference_mode():
         result = run.sample(model, positive, negative, calls.empty_latent(), case["seed"] + 1, recipe, steps=5)
@@ -155,7 +155,7 @@ def test_a_short_run_on_the_recorded_levels_ends_where_the_authors_does(load, en
 def test_a_run_starts_from_the_authors_noise_with_no_factor_for_the_first_level(load, name):
     model, clip, _ = load("mlx")
     case, starts = CASES["trajectories"][name], []
-    recipe = RECIPES[RECIPE_OF[name]].for_references(len(case["references"]))
+    recipe = all_recipes()[RECIPE_OF[name]].for_references(len(case["references"]))
     recipe = replace(recipe, sampler=lambda model, x, *_, **__: starts.append(x) or x)
     run.sample(model, *calls.encode(clip)[:2], calls.empty_latent(), case["seed"] + 1, recipe)
     expected = case["noise_scale_start"] * np.load(DATA / f"trajectory_{name}.npz")["noise"]
@@ -177,4 +177,4 @@ def test_an_edit_through_the_server_equals_the_authors(server, load):
 @pytest.mark.parametrize("recipe", ["hidream_o1_dev", "hidream_o1_dev_2604"])
 @pytest.mark.parametrize(("count", "sampler"), [(0, "flash"), (1, "euler"), (2, "flash")])
 def test_dev_changes_its_sampler_for_exactly_one_reference(recipe, count, sampler):
-    assert RECIPES[recipe].for_references(count).sampler_name == sampler
+    assert all_recipes()[recipe].for_references(count).sampler_name == sampler

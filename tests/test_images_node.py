@@ -11,9 +11,10 @@ from PIL import Image
 
 from qwenbridge import parse_layout, prepare_references
 from qwenbridge.encoders.passthrough import passthrough_clip
-from qwenbridge.engine import hidream_o1, text_encoder
-from qwenbridge.engine.vision import see
+from qwenbridge.engine import text_encoder
+from qwenbridge.engine.vision import encode_images
 from qwenbridge.families import HIDREAM_O1
+from qwenbridge.models.hidream_o1 import denoiser as hidream_o1
 from qwenbridge.nodes.images import Images
 from support import calls
 from support.compare import relative_error
@@ -201,7 +202,7 @@ def test_cores_hidream_o1_gets_the_bordered_images_and_the_layout_picture():
 @pytest.mark.parametrize(("family", "module"), [("hidream_o1", hidream_o1), ("qwen_image_21", text_encoder)])
 def test_the_vision_tower_runs_once_for_both_prompts_and_all_steps(files, monkeypatch, family, module):
     passes = []
-    monkeypatch.setattr(module, "see", lambda *arguments: passes.append(1) or see(*arguments))
+    monkeypatch.setattr(module, "encode_images", lambda *arguments: passes.append(1) or encode_images(*arguments))
     model, clip, vae = calls.load(files[family])
     references = references_of(clip, ONE, vae, width=64, height=64)
     calls.sample(model, calls.encode(clip, "a cat", "blurry", references=references), cfg=2)

@@ -14,8 +14,8 @@ from comfy.text_encoders import z_image
 from comfy_server import JobError
 
 from qwenbridge import FAMILIES, PromptTokenizer, QwenBridgeError
-from qwenbridge.bridge import loading
-from qwenbridge.checkpoints.header import Header
+from qwenbridge.checkpoints.source import FileTensor
+from qwenbridge.loading import loaders
 from support import calls, tiny
 from support.compare import relative_error
 from support.files import FILES, empty, encode, ksample, sample
@@ -60,12 +60,10 @@ def test_an_official_workflow_runs_with_only_its_loaders_swapped(server, files, 
 def test_a_stock_encoder_drives_the_mlx_model(files):
     # Load CLIP knows the released width only, so this builds the same classes at the tiny one.
     decoder = tiny.QWEN3.decoder
-    sizes = {"hidden_size": decoder.width, "intermediate_size": decoder.mlp_width, "num_hidden_layers": decoder.depth}
-    heads = {"num_attention_heads": decoder.heads, "num_key_value_heads": decoder.key_heads}
     stock = comfy.sd.CLIP(
         ClipTarget(z_image.ZImageTokenizer, z_image.te(dtype_llama=torch.float32)),
         state_dict=[tiny.weights(tiny.QWEN3)],
-        model_options={"qwen3_4b_model_config": sizes | heads},
+        model_options={"qwen3_4b_model_config": decoder.config()},
     )
     (conditioning,) = nodes.CLIPTextEncode().encode(stock, "a cat")
     model, clip, _ = calls.load(files["z_image"])
@@ -138,7 +136,7 @@ KLEIN, QWEN = FILES["flux2_klein"], FILES["qwen_image_21"]
     ],
 )
 def test_files_that_do_not_belong_together_are_refused_unread(monkeypatch, files, strays, engine, changes, message):
-    for owner, reader in ((Header, "read"), (comfy.utils, "load_torch_file")):
+    for owner, reader in ((FileTensor, "read"), (comfy.utils, "load_torch_file")):
         monkeypatch.setattr(owner, reader, lambda *_, **__: pytest.fail("weights were read"))
     with pytest.raises(QwenBridgeError, match=message):
         calls.load(files["z_image"], engine, **changes)
@@ -146,7 +144,7 @@ def test_files_that_do_not_belong_together_are_refused_unread(monkeypatch, files
 
 def test_the_text_encoder_loader_checks_the_family(files):
     with pytest.raises(QwenBridgeError, match=r"Qwen-Image 2.1 needs another text encoder.*qwen3vl_8b_int8_convrot"):
-        loading.load_text_encoder(KLEIN.text_encoder_name, FAMILIES["qwen_image_21"], "mlx")
+        loaders.load_text_encoder(KLEIN.text_encoder_name, FAMILIES["qwen_image_21"], "mlx")
 
 
 def test_qwen_image_21_on_torch_names_the_comfyui_that_has_it(files):

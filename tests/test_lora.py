@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qwenbridge import QwenBridgeError
-from qwenbridge.checkpoints.header import Header
+from qwenbridge.checkpoints.source import FileTensor
 from support import calls, loras, quantised, tiny
 from support.compare import relative_error
 from support.files import encode, sample
@@ -167,8 +167,8 @@ def test_another_strength_reads_no_weights_again(monkeypatch, models, files, loa
     _, prompts = load("z_image", "mlx")
     model = calls.load(files["z_image"], quantize="8bit").model
     name = loras.write(models, loras.lora(loras.matrices(tiny.Z_IMAGE)))
-    first, reads, read = calls.sample(with_lora(model, name), prompts, steps=1), [], Header.read
-    monkeypatch.setattr(Header, "read", lambda header, entry: reads.append(entry.name) or read(header, entry))
+    first, reads, read = calls.sample(with_lora(model, name), prompts, steps=1), [], FileTensor.read
+    monkeypatch.setattr(FileTensor, "read", lambda header, entry: reads.append(entry.name) or read(header, entry))
     assert relative_error(calls.sample(with_lora(model, name, 0.5), prompts, steps=1), first) > 0.01
     assert reads == []
 

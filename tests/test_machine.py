@@ -6,7 +6,7 @@ from comfy_server import ComfyServer, JobError
 
 from qwenbridge import QwenBridgeError, demo
 from qwenbridge.bridge import machine
-from qwenbridge.bridge.mlx_module import MlxPatcher
+from qwenbridge.bridge.on_mlx.patcher import MlxPatcher
 from support import calls
 from support.compare import relative_error
 from support.files import FILES, encode, sample

@@ -16,8 +16,8 @@ import torch
 
 from qwenbridge import FAMILIES, QwenBridgeError, notices
 from qwenbridge.bridge import machine
-from qwenbridge.checkpoints.header import Header
 from qwenbridge.checkpoints.memory import Plan, weight_bytes
+from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.engine.runtime import Runtime
 from support import calls, loras, quantised, tiny
 from support.files import empty, encode, sample
@@ -98,7 +98,7 @@ def test_a_job_that_cannot_fit_is_refused_unread_with_a_setting_that_does(monkey
     model = calls.load(files["z_image"]).model
     budget(size_at(model, "none"))
     with monkeypatch.context() as context, pytest.raises(QwenBridgeError) as refusal:
-        context.setattr(Header, "read", lambda *_: pytest.fail("weights were read"))
+        context.setattr(FileTensor, "read", lambda *_: pytest.fail("weights were read"))
         calls.sample(model, prompts)
     found = re.search(r"needs about [\d.]+ MB .* room for [\d.]+ MB\. Set quantize to (\w+) in", str(refusal.value))
     assert calls.sample(calls.load(files["z_image"], quantize=found[1]).model, prompts, steps=1).any()

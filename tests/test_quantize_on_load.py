@@ -6,13 +6,13 @@ import re
 import mlx.core as mx
 import pytest
 
-from qwenbridge.checkpoints import open_checkpoint
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
-from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
 from qwenbridge.checkpoints.memory import Plan, weight_bytes
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
-from qwenbridge.checkpoints.z_image import ZImage
 from qwenbridge.engine.resident import Resident
+from qwenbridge.models import open_checkpoint
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
+from qwenbridge.models.z_image.tensors import ZImage
 from support import quantised, tiny
 from support.compare import relative_error
 from support.engine import DENOISERS, noise, open_weights, step

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qwenbridge import QwenBridgeError
-from qwenbridge.bridge.qwen_image_21_vae import load_vae
-from qwenbridge.checkpoints import open_checkpoint
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.checkpoints.vae import QwenImage21Vae
-from qwenbridge.engine.qwen_image_21_vae import Decoder, Encoder
 from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
+from qwenbridge.loading.loaders import load_vae
+from qwenbridge.models import open_checkpoint
+from qwenbridge.models.qwen_image_21_vae.autoencoder import Decoder, Encoder
+from qwenbridge.models.qwen_image_21_vae.tensors import QwenImage21Vae
 from support.compare import relative_error
 from support.sparse import shapes_of, zero_file
 from support.tiny_qwen_vae import decoded, encoded, single_file_tensors, tiny_qwen_vae, write_qwen_vae
@@ -103,8 +103,8 @@ def test_the_released_vaes_238_tensors_load(tmp_path):
         (lambda: wan_21.WanVAE(dim=96, z_dim=16), "VAE of the older Qwen-Image"),
     ],
 )
-def test_a_related_vae_is_refused_by_name(tmp_path, build, title):
+def test_a_related_vae_is_refused_by_name(models, build, title):
     with torch.device("meta"):
-        path = zero_file(shapes_of(build()), tmp_path / "other.safetensors")
+        path = zero_file(shapes_of(build()), models / "vae" / "other.safetensors")
     with pytest.raises(QwenBridgeError, match=f"other.safetensors is the {title}"):
-        load_vae(open_checkpoint(path), "float32")
+        load_vae(path.name)

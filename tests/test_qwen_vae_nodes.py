@@ -13,9 +13,10 @@ from comfy.cli_args import LatentPreviewMethod, args
 from diffusers import AutoencoderKLQwenImage21
 
 from qwenbridge import QwenBridgeError, notices
-from qwenbridge.bridge.qwen_image_21_latent import QwenImage21Latent
-from qwenbridge.bridge.qwen_image_21_vae import load_vae
-from qwenbridge.checkpoints import open_checkpoint
+from qwenbridge.bridge.machine import Engine
+from qwenbridge.models import open_checkpoint
+from qwenbridge.models.qwen_image_21.latent_format import QwenImage21Latent
+from qwenbridge.models.qwen_image_21_vae.bridge import load_vae
 from support import tiny
 from support.compare import relative_error
 from support.tiny_qwen_vae import decoded, encoded, single_file_tensors, tiny_qwen_vae, write_qwen_vae
@@ -29,7 +30,9 @@ def oracle():
 @pytest.fixture(scope="module")
 def vae(oracle, tmp_path_factory):
     return load_vae(
-        open_checkpoint(write_qwen_vae(oracle, tmp_path_factory.mktemp("vae") / "a.safetensors")), "float32"
+        open_checkpoint(write_qwen_vae(oracle, tmp_path_factory.mktemp("vae") / "a.safetensors")),
+        Engine("mlx"),
+        "float32",
     )
 
 
@@ -113,7 +116,7 @@ def test_an_infinite_result_is_an_error_and_no_white_picture(oracle, tmp_path):
     tensors = single_file_tensors(oracle)
     for name in ("decoder.head.2.bias", "conv1.bias"):
         tensors[name] = tensors[name] + torch.inf
-    broken = load_vae(open_checkpoint(tiny.save(tensors, tmp_path / "broken.safetensors")), "bfloat16")
+    broken = load_vae(open_checkpoint(tiny.save(tensors, tmp_path / "broken.safetensors")), Engine("mlx"), "bfloat16")
     with pytest.raises(QwenBridgeError, match=r"infinite values in bfloat16.*broken\.safetensors"):
         broken.decode(latents(1, 64, 1, 1)["samples"])
     with pytest.raises(QwenBridgeError, match="Set precision to float32"):

@@ -1,4 +1,4 @@
-"""Each recipe's noise levels against its sources, and which recipe a file takes."""
+"""Each recipe's sigmas against its sources, and which recipe a file takes."""
 
 import json
 
@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwenbridge import FAMILIES, QwenBridgeError
-from qwenbridge.sampling.recipes import RECIPES, choose_recipe
+from qwenbridge.models import all_recipes
+from qwenbridge.sampling.recipes import choose_recipe
 from support import calls
 from support.compare import relative_error
 from support.hidream_o1 import DATA
@@ -39,12 +40,12 @@ def from_diffusers(steps, mu=None, **config):
     ],
 )
 def test_hidream_o1_levels_are_the_authors(recipe, steps, recorded):
-    assert RECIPES[recipe].schedule(steps, 4096).tolist() == pytest.approx(AUTHORS[recorded]["sigmas"], abs=1e-6)
+    assert all_recipes()[recipe].schedule(steps, 4096).tolist() == pytest.approx(AUTHORS[recorded]["sigmas"], abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["z_image_turbo", "z_image_base"])
 def test_z_image_levels_equal_core_and_diffusers(files, name):
-    recipe, model = RECIPES[name], calls.load(files["z_image"], "torch").model
+    recipe, model = all_recipes()[name], calls.load(files["z_image"], "torch").model
     sigmas = recipe.schedule(recipe.steps, 4096)
     assert torch.equal(sigmas, comfy.samplers.calculate_sigmas(model.model.model_sampling, "simple", recipe.steps))
     assert relative_error(sigmas, from_diffusers(recipe.steps, shift=3)) < 1e-6
@@ -53,8 +54,8 @@ def test_z_image_levels_equal_core_and_diffusers(files, name):
 @pytest.mark.parametrize("side", [512, 1024, 2048])
 @pytest.mark.parametrize("name", ["flux2_klein_distilled", "flux2_klein_base", "flux2_klein_kv"])
 def test_klein_levels_equal_core_and_diffusers(name, side):
-    steps, tokens = RECIPES[name].steps, (side // 16) ** 2
-    sigmas = RECIPES[name].schedule(steps, tokens)
+    steps, tokens = all_recipes()[name].steps, (side // 16) ** 2
+    sigmas = all_recipes()[name].schedule(steps, tokens)
     assert torch.equal(sigmas, Flux2Scheduler.execute(steps, side, side)[0])
     assert relative_error(sigmas, from_diffusers(steps, compute_empirical_mu(tokens, steps))) < 1e-6
 
@@ -62,12 +63,12 @@ def test_klein_levels_equal_core_and_diffusers(name, side):
 @pytest.mark.parametrize(("steps", "tokens"), [(40, 4096), (25, 16384), (2, 16)])
 def test_qwen_image_21_levels_equal_diffusers(steps, tokens):
     expected = from_diffusers(steps, calculate_shift(tokens, 256, 8192, 0.5, 0.9), shift_terminal=0.02)
-    assert relative_error(RECIPES["qwen_image_21"].schedule(steps, tokens), expected) < 1e-6
+    assert relative_error(all_recipes()["qwen_image_21"].schedule(steps, tokens), expected) < 1e-6
 
 
-@given(st.sampled_from(list(RECIPES)), st.integers(1, 1000), st.integers(1, 65536))
+@given(st.sampled_from(list(all_recipes())), st.integers(1, 1000), st.integers(1, 65536))
 def test_levels_fall_from_noise_to_nothing(name, steps, tokens):
-    sigmas = RECIPES[name].schedule(steps, tokens)
+    sigmas = all_recipes()[name].schedule(steps, tokens)
     assert len(sigmas) == steps + 1
     assert 0.99 < sigmas[0] <= 1
     assert sigmas[-1] == 0
@@ -93,27 +94,36 @@ def test_levels_fall_from_noise_to_nothing(name, steps, tokens):
     ],
 )
 def test_auto_knows_the_official_names(file_name, recipe):
-    assert choose_recipe("auto", RECIPES[recipe].family, f"{file_name}.safetensors", {}).name == recipe
+    assert (
+        choose_recipe("auto", all_recipes().values(), all_recipes()[recipe].family, f"{file_name}.safetensors", {}).name
+        == recipe
+    )
 
 
 @pytest.mark.parametrize("file_name", ["my_mix.safetensors", "z_image_turbo_de_distilled.safetensors", None])
 def test_auto_does_not_guess(file_name):
     with pytest.raises(QwenBridgeError, match=r"cannot tell.*one of: z_image_turbo, z_image_base\."):
-        choose_recipe("auto", FAMILIES["z_image"], file_name, {})
+        choose_recipe("auto", all_recipes().values(), FAMILIES["z_image"], file_name, {})
 
 
 def test_metadata_goes_before_the_name():
-    chosen = choose_recipe("auto", FAMILIES["z_image"], "z_image.safetensors", {"qwenbridge.recipe": "z_image_turbo"})
+    chosen = choose_recipe(
+        "auto",
+        all_recipes().values(),
+        FAMILIES["z_image"],
+        "z_image.safetensors",
+        {"qwenbridge.recipe": "z_image_turbo"},
+    )
     assert chosen.name == "z_image_turbo"
 
 
 def test_another_familys_recipe_is_refused():
     with pytest.raises(QwenBridgeError, match="hidream_o1_dev is not for Z-Image"):
-        choose_recipe("hidream_o1_dev", FAMILIES["z_image"], None, {})
+        choose_recipe("hidream_o1_dev", all_recipes().values(), FAMILIES["z_image"], None, {})
 
 
 def test_other_steps_on_fixed_levels_follow_the_same_curve_with_a_notice(files):
-    turbo = RECIPES["qwen_image_21_turbo"].schedule
+    turbo = all_recipes()["qwen_image_21_turbo"].schedule
     assert torch.equal(turbo(4, 1), turbo(8, 1)[::2])
     model, clip, _ = calls.load(files["hidream_o1"])
     shown = calls.shown(calls.sample, model, calls.encode(clip), recipe="hidream_o1_dev")

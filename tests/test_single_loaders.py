@@ -9,8 +9,9 @@ import torch
 from test_machine import APPLE_SILICON, NO_MLX, steer
 
 from qwenbridge import FAMILIES, QwenBridgeError
-from qwenbridge.bridge import loading, machine, torch_engine
-from qwenbridge.bridge.qwen_image_21_vae import MlxVae
+from qwenbridge.bridge import machine, torch_engine
+from qwenbridge.loading import loaders
+from qwenbridge.models.qwen_image_21_vae.bridge import MlxVae
 from support import calls, tiny
 from support.files import FILES
 from support.graph import Graph
@@ -37,14 +38,14 @@ def test_the_vae_loader_names_the_files_that_it_takes(models, files):
     tensors = {"decoder.conv_in.weight": torch.ones(8, 4, 3, 3), "decoder.conv_out.weight": torch.ones(3, 8, 3, 3)}
     tiny.save(tensors, models / "vae" / "sdxl_vae.safetensors")
     with pytest.raises(QwenBridgeError, match=r"is a VAE with 4 latent channels. Choose ae.safetensors for Z-Image, "):
-        loading.load_vae("sdxl_vae.safetensors")
+        loaders.load_vae("sdxl_vae.safetensors")
 
 
 def test_rgb_is_the_rgba_picture_over_white_from_either_loader(files):
     rgba = calls.load(QWEN).vae.decode(LATENT)
     assert rgba.shape[-1] == 4, "A workflow from before vae_channels keeps its alpha."
     expected = rgba[..., :3] * rgba[..., 3:] + 1 - rgba[..., 3:]
-    for vae in (calls.load(QWEN, vae_channels="rgb").vae, loading.load_vae(QWEN.vae_name, "mlx", "float32", "rgb")):
+    for vae in (calls.load(QWEN, vae_channels="rgb").vae, loaders.load_vae(QWEN.vae_name, "mlx", "float32", "rgb")):
         torch.testing.assert_close(nodes.VAEDecode().decode(vae, {"samples": LATENT})[0], expected)
         torch.testing.assert_close(nodes.VAEDecodeTiled().decode(vae, {"samples": LATENT}, 512)[0], expected)
         assert not torch.equal(vae.encode(rgba), vae.encode(rgba[..., :3])), "Alpha still goes in."
@@ -57,16 +58,16 @@ def on_mps(monkeypatch):
 
 
 def test_qwen_image_21s_vae_stays_off_mps_on_the_torch_engine(monkeypatch, files, on_mps):
-    assert isinstance(loading.load_vae(QWEN.vae_name, "torch"), MlxVae)
-    assert "encode wrongly on MPS, so it runs on MLX" in calls.shown(loading.load_vae, QWEN.vae_name, "torch")
+    assert isinstance(loaders.load_vae(QWEN.vae_name, "torch"), MlxVae)
+    assert "encode wrongly on MPS, so it runs on MLX" in calls.shown(loaders.load_vae, QWEN.vae_name, "torch")
 
     steer(monkeypatch, APPLE_SILICON, NO_MLX)
     if not hasattr(comfy.supported_models, "QwenImage21"):
         with pytest.raises(QwenBridgeError, match=r"Update ComfyUI to 0.37.0"):
-            loading.load_vae(QWEN.vae_name, "torch")
+            loaders.load_vae(QWEN.vae_name, "torch")
     monkeypatch.setattr(torch_engine, "require_family", lambda family: None)
     monkeypatch.setattr(torch_engine, "load_vae", lambda checkpoint, device: device)
-    assert loading.load_vae(QWEN.vae_name, "torch") == torch.device("cpu")
+    assert loaders.load_vae(QWEN.vae_name, "torch") == torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +91,11 @@ def test_an_fp8_file_is_refused_unread_where_torch_cannot_cast_it(monkeypatch, f
     monkeypatch.setattr(machine, "torch_device", lambda role: device)
     monkeypatch.setattr(comfy.utils, "load_torch_file", lambda *_, **__: pytest.fail("weights were read"))
     for load, bf16 in (
-        (lambda: loading.load_model(model, "torch"), "z_image_turbo_bf16"),
+        (lambda: loaders.load_model(model, "torch"), "z_image_turbo_bf16"),
         (lambda: calls.load(files["z_image"], "torch", model_name=model), "z_image_turbo_bf16"),
         (lambda: calls.load(files["z_image"], "torch", text_encoder_name=encoder), "qwen_3_4b"),
-        (lambda: loading.load_text_encoder(encoder, FAMILIES["z_image"], "torch"), "qwen_3_4b"),
+        (lambda: loaders.load_text_encoder(encoder, FAMILIES["z_image"], "torch"), "qwen_3_4b"),
     ):
         with pytest.raises(QwenBridgeError, match=rf"torch cannot use on {device.type} .*such as {bf16}.safetensors"):
             load()
-    assert loading.load_model(model, "mlx").model_size() > 0
+    assert loaders.load_model(model, "mlx").model_size() > 0

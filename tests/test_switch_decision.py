@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwenbridge.checkpoints.flux_vae import FluxVae
-from qwenbridge.checkpoints.vae import QwenImage21Vae
+from qwenbridge.models.flux_vae.tensors import FluxVae
+from qwenbridge.models.qwen_image_21_vae.tensors import QwenImage21Vae
 from qwenbridge.switch.decision import STOCK_LOADERS, decide
 from qwenbridge.switch.files import ModelFile
 from qwenbridge.switch.graph import NodeType
@@ -80,7 +80,7 @@ def control(graph, model):
     return graph.add("QwenImageDiffsynthControlnet", model=model)[0]
 
 
-def test_the_stand_ins_keep_id_and_title_and_take_the_settings(decided, graph):
+def test_the_stand_ins_keep_id_title_and_stock_values_and_take_the_settings(decided, graph):
     model, encoder, vae = unet(graph), clip(graph), graph.add("VAELoader", vae_name="ae")
     graph.workflow[model.id]["_meta"] = {"title": "Mine"}
     graph.add("SaveImage", images=graph.add("VAEDecode", samples=sampled(graph, model[0], encoder[0]), vae=vae[0])[0])
@@ -88,22 +88,60 @@ def test_the_stand_ins_keep_id_and_title_and_take_the_settings(decided, graph):
     assert decided(graph, Settings(quantize="6bit", precision="float16")).graph == graph.workflow | {
         model.id: {
             "class_type": "QwenBridgeModelLoader",
-            "inputs": {"model_name": "z", "quantize": "6bit", **shared},
+            "inputs": {"unet_name": "z", "weight_dtype": "default", "model_name": "z", "quantize": "6bit", **shared},
             "_meta": {"title": "Mine"},
         },
         encoder.id: {
             "class_type": "QwenBridgeTextEncoderLoader",
-            "inputs": {"text_encoder_name": "qwen3", "family": "z_image", "quantize": "6bit", **shared},
+            "inputs": {"clip_name": "qwen3", "type": "lumina2", "text_encoder_name": "qwen3", "family": "z_image"}
+            | {"quantize": "6bit", **shared},
         },
         vae.id: {"class_type": "QwenBridgeVaeLoader", "inputs": {"vae_name": "ae", "vae_channels": "rgba", **shared}},
     }
 
 
-@pytest.mark.parametrize(("name", "output", "moves"), [("hidream", 1, True), ("z", None, True), ("z", 1, False)])
-def test_a_checkpoint_moves_unless_it_must_give_an_encoder(decided, graph, name, output, moves):
+@pytest.mark.parametrize(
+    ("name", "output", "node_type"),
+    [("hidream", 1, "QwenBridgeLoader"), ("z", None, "QwenBridgeModelLoader"), ("z", 1, "CheckpointLoaderSimple")],
+)
+def test_a_checkpoint_moves_unless_it_must_give_an_encoder(decided, graph, name, output, node_type):
     loader = graph.add("CheckpointLoaderSimple", ckpt_name=name)
     sampled(graph, loader[0], output and loader[output])
-    assert decided(graph).graph[loader.id]["class_type"] == ("QwenBridgeLoader" if moves else "CheckpointLoaderSimple")
+    assert decided(graph).graph[loader.id]["class_type"] == node_type
+
+
+def test_a_checkpoint_stays_for_a_loose_link_from_its_vae(decided, graph):
+    loader = graph.add("CheckpointLoaderSimple", ckpt_name="z")
+    graph.add("VAEDecode", samples=sampled(graph, loader[0]), vae=loader[2])
+    assert "from inside z" in decided(graph).verdicts[loader.id].text
+
+
+def test_a_shared_vae_does_not_move_alone(decided, graph):
+    shared, own = (graph.add("VAELoader", vae_name=name) for name in ("ae", "rgba vae"))
+    assert decided(graph).moved == [own.id]
+    assert decided(graph).verdicts[shared.id].text == "Stays on torch: no Z-Image model is loaded here."
+
+
+@pytest.mark.parametrize(
+    ("model", "encoder", "node_type", "picture", "moves"),
+    [
+        ("z", "qwen3", "TextEncodeQwenImageEditPlus", {}, [True, True]),
+        ("z", "qwen3", "TextEncodeQwenImageEditPlus", {"image2": None}, [False, False]),
+        ("klein", "qwen3", "TextEncodeQwenImageEditPlus", {"image1": None}, [True, False]),
+        ("qwen", "qwen3vl", "TextEncodeQwenImageEdit", {"image": None}, [True, True]),
+        ("z", "qwen3", "ReferenceLatent", {"latent": None}, [False, True]),
+        ("klein", "qwen3", "ReferenceLatent", {"latent": None}, [True, True]),
+    ],
+)
+def test_a_picture_holds_back_whichever_cannot_read_it(decided, graph, model, encoder, node_type, picture, moves):
+    loaders = unet(graph, model), clip(graph, encoder)
+
+    def change(text):
+        source = {"conditioning": text} if node_type == "ReferenceLatent" else {"clip": loaders[1][0]}
+        return graph.add(node_type, **source, **picture)[0]
+
+    sampled(graph, loaders[0][0], loaders[1][0], change)
+    assert [loader.id in decided(graph).moved for loader in loaders] == moves
 
 
 @pytest.mark.parametrize(
@@ -132,7 +170,7 @@ def test_another_models_workflow_stays_whole_though_it_shares_files_with_ours(de
     )
     decision = decided(graph)
     assert decision.graph is graph.workflow
-    assert [verdict.is_ours for verdict in decision.verdicts.values()] == [False] * 3
+    assert [verdict.is_warning for verdict in decision.verdicts.values()] == [False] * 3
 
 
 def test_each_model_is_judged_apart_through_loras_and_pipes(decided, graph):
@@ -246,6 +284,7 @@ def test_our_own_loader_tells_an_encoders_family_too(decided, graph):
     ],
 )
 def test_alpha_stays_unless_the_picture_meets_a_node_that_needs_rgb(decided, graph, vae_name, after, channels):
+    unet(graph)
     vae = graph.add("VAELoader", vae_name=vae_name)
     image = graph.add("VAEDecode", vae=vae[0])[0]
     for node_type in after:
@@ -332,7 +371,7 @@ def test_only_stock_loaders_change_whatever_the_order_and_only_once(decided, nod
     assert decided(decision.graph).graph == decision.graph
 
 
-@given(nodes=graphs(OTHERS), refused=st.sampled_from([name for name in REFUSED_NODES if "Control" in name]))
+@given(nodes=graphs(OTHERS), refused=st.sampled_from([name for name in REFUSED_NODES if "Controlnet" in name]))
 def test_a_model_moves_until_it_meets_a_refused_node_and_the_other_models_still_do(decided, nodes, refused):
     nodes = nodes | {"model": {"class_type": "UNETLoader", "inputs": {"unet_name": "z", "weight_dtype": "default"}}}
     before = decided(nodes).moved

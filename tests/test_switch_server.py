@@ -4,6 +4,7 @@ import json
 import shutil
 import urllib.error
 
+import comfy.supported_models
 import numpy as np
 import pytest
 import torch
@@ -67,6 +68,14 @@ def test_it_is_off_until_turned_on_and_then_a_clients_picture_still_holds_the_st
         saved = server.saved_file(graph.run()[save.id]["images"][0])
     assert "quantised to 8bit" in graph.shown(model)
     assert types(json.loads(Image.open(saved).info["prompt"])) == types(graph.workflow) != types(last_job(server)[0])
+
+
+def test_other_packs_nodes_still_find_the_stock_values_and_no_half_a_canvas(server, files):
+    graph, model, *_ = stock_model_only(server, files)
+    saver = graph.add("ProbeMetadata", node=model.id, name="unet_name")
+    with switched_on(server):
+        assert graph.run()[saver.id] == {"value": [files["flux2_klein"].model_name], "extras": [None]}
+    assert last_job(server)[0][model.id]["class_type"] == "QwenBridgeModelLoader"
 
 
 def test_another_encoder_does_not_load_the_denoiser_again(server, models, files):
@@ -182,6 +191,34 @@ def test_the_environment_overrides_the_setting(monkeypatch, queue, saved, variab
     settings.save_settings({"enabled": saved})
     monkeypatch.setenv("QWENBRIDGE_AUTO_MLX", variable)
     assert queue()[0] == ("QwenBridgeModelLoader" if moves else "UNETLoader")
+
+
+def test_under_the_variable_damaged_settings_do_not_count_and_the_switch_cannot_be_set(monkeypatch, queue):
+    settings.settings_path().write_text("{")
+    for variable, expected in (("1", "QwenBridgeModelLoader"), ("0", "UNETLoader")):
+        monkeypatch.setenv("QWENBRIDGE_AUTO_MLX", variable)
+        assert queue() == (expected, "")
+    with pytest.raises(QwenBridgeError, match="QWENBRIDGE_AUTO_MLX is set for this server"):
+        settings.save_settings({"enabled": True})
+
+
+def test_whoever_has_set_the_switch_gets_no_offer(queue):
+    settings.save_settings({"enabled": False})
+    assert settings.read_settings().offered
+
+
+def test_a_stock_loader_on_torch_is_told_what_the_packs_loaders_guard_against(monkeypatch, queue, models, files):
+    settings.save_settings({"enabled": True})
+    monkeypatch.setattr(machine, "is_apple_silicon", lambda: True)
+    (models / "checkpoints" / "old.ckpt").write_bytes(b"PK\x03\x04" * 9)
+
+    def told(class_type, **inputs):
+        return queue({"prompt": {"1": {"class_type": class_type, "inputs": inputs, "_meta": {"title": "[torch]"}}}})[1]
+
+    qwen, has_model = files["qwen_image_21"], hasattr(comfy.supported_models, "QwenImage21")
+    assert ("Update ComfyUI to 0.37.0" in told("UNETLoader", unet_name=qwen.model_name, weight_dtype="")) != has_model
+    assert told("VAELoader", vae_name=qwen.vae_name).endswith("reported to encode wrongly on MPS.")
+    assert told("CheckpointLoaderSimple", ckpt_name="old.ckpt").endswith("does not read .ckpt files.")
 
 
 def test_a_variable_that_is_neither_1_nor_0_is_named(monkeypatch, queue):

@@ -12,6 +12,7 @@ from templates.definitions import WORKFLOWS, YOUR_LORA
 from templates.promise import breaches, promised
 
 from qwenbridge import FAMILIES, demo
+from qwenbridge.models import all_recipes
 from qwenbridge.sampling.recipes import choose_recipe
 
 FOLDER = REPOSITORY / "workflows"
@@ -71,7 +72,7 @@ def test_a_familys_workflows_use_files_that_belong_together_and_need_no_recipe(f
     assert ("edit" in tasks) == (family.reference_rule is not None)
     for workflow in tasks.values():
         (loader,) = (node.inputs for node in workflow.ids if node.type == "QwenBridgeLoader")
-        assert choose_recipe("auto", family, loader["model_name"], {}).family == family
+        assert choose_recipe("auto", all_recipes().values(), family, loader["model_name"], {}).family == family
         assert loader.get("vae_name") == family.official_vae
         assert loader.get("text_encoder_name") in ([name for _, name in family.official_encoders] or [None])
 

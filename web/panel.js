@@ -15,12 +15,15 @@ export class Panel {
   #placeholder;
   #widget = null;
   #height = TALLEST;
+  #tallestSoFar = 0; // a node does not shrink again with its panel
+  #margin;
   #content = element("div", "qwenbridge-content");
   #frame = element("div", "qwenbridge-panel", [this.#content]);
 
   /** With a `placeholder` the panel is always there. Without, it comes with the first thing to show, and fits it. */
-  constructor(node, placeholder) {
+  constructor(node, { placeholder, margin = MARGIN } = {}) {
     this.#node = node;
+    this.#margin = margin;
     this.#placeholder = placeholder;
     // Tells Nodes 2.0 to leave the wheel to a panel that has been clicked.
     Object.assign(this.#frame, { tabIndex: 0 }).dataset.captureWheel = "true";
@@ -46,15 +49,28 @@ export class Panel {
 
   #attach() {
     if (this.#widget) return;
-    const least = () => this.#height + 2 * MARGIN;
+    const least = () => this.#height + 2 * this.#margin;
     this.#widget = this.#node.addDOMWidget("qwenbridge_panel", "qwenbridge_panel", this.#frame, {
       serialize: false, // keeps it out of the prompt
+      margin: this.#margin,
       hideOnZoom: false,
       hideInPanel: true,
       getMinHeight: least,
       getMaxHeight: this.#placeholder ? undefined : least,
     });
     this.#widget.serialize = false; // and this out of the saved workflow
+    if (!this.#placeholder) this.#saveWithoutRoom();
+  }
+
+  /** A node that has grown only to hold its panel is saved as it was. */
+  #saveWithoutRoom() {
+    const node = this.#node;
+    const [ownHeight, onSerialize] = [node.size[1], node.onSerialize];
+    node.onSerialize = (saved) => {
+      onSerialize?.call(node, saved);
+      const tallest = Math.max(ownHeight, node.computeSize()[1] - this.#height + this.#tallestSoFar);
+      if (saved.size[1] <= tallest + 2 * MARGIN) saved.size = [saved.size[0], Math.min(saved.size[1], ownHeight)];
+    };
   }
 
   #fit() {
@@ -65,6 +81,7 @@ export class Panel {
 
   #setHeight(height) {
     this.#height = height;
+    this.#tallestSoFar = Math.max(this.#tallestSoFar, height);
     this.#frame.style.minHeight = `${height}px`;
   }
 }

@@ -45,9 +45,6 @@ async function exchange(changes) {
   const request = changes && { method: "POST", body: JSON.stringify(changes) };
   const answer = await (await api.fetchApi("/qwenbridge/settings", request)).json();
   if (answer.error && (changes || !onServer)) toast("error", TITLE, answer.error);
-  if (answer.overridden_by && changes && "enabled" in changes) {
-    toast("warn", TITLE, `${answer.overridden_by} is set for this server, and it overrides this setting.`);
-  }
   onServer = answer.error ? (onServer ?? {}) : answer;
   for (const [name, { defaultValue }] of Object.entries(SETTINGS)) {
     await app.extensionManager.setting.set(idOf(name), (onServer[name] ??= defaultValue));

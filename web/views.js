@@ -9,13 +9,20 @@ const paragraph = (className, text) => element("p", className, [text]);
 
 export const noticesView = (notices) => notices.map((notice) => paragraph("qwenbridge-notice", notice));
 
-export const verdictView = ({ text, is_warning }) => paragraph(is_warning ? "qwenbridge-note" : "qwenbridge-quiet", text);
+export const warningView = (text) => paragraph("qwenbridge-note", text);
+
+/** One line, which a click opens. Workflows have left no room for more under their stock loaders. */
+export function foldedView([first, ...others]) {
+  const summary = element("summary", "", [paragraph("qwenbridge-notice", first)]);
+  const folded = element("details", "qwenbridge-folded", [summary, ...noticesView(others)]);
+  return Object.assign(folded, { title: [first, ...others].join("\n") });
+}
 
 export const errorView = (message) => paragraph("qwenbridge-error", message.trim());
 
 export function replyView({ prompt, reasoning }) {
   const thought = reasoning ? [paragraph("qwenbridge-reasoning qwenbridge-quiet", reasoning)] : [];
-  return element("div", "qwenbridge-reply", [...thought, paragraph("qwenbridge-written", prompt)]);
+  return element("div", "qwenbridge-reply", [...thought, paragraph("qwenbridge-generated", prompt)]);
 }
 
 export const reportView = ({ entries }) => element("div", "qwenbridge-report", entries.map(entryView));

@@ -111,6 +111,22 @@ class ProbePatch:
         return (patched,)
 
 
+class ProbeMetadata:
+    """Looks up another node's value and the canvas, as other packs' savers do."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        required = {"node": ("STRING", {}), "name": ("STRING", {})}
+        return {"required": required, "hidden": {"prompt": "PROMPT", "extras": "EXTRA_PNGINFO"}}
+
+    def run(self, node, name, prompt, extras):
+        return {"ui": {"value": [prompt[node]["inputs"][name]], "extras": [extras]}}
+
+
 class ProbeWait:
     """Holds up the queue for as long as a file lies in the input folder."""
 
@@ -134,6 +150,7 @@ NODES = (
     ProbeSave,
     ProbeMemory,
     ProbeMachine,
+    ProbeMetadata,
     ProbePatch,
     ProbeWait,
     TextEncodeQwenImage21,

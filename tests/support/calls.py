@@ -5,13 +5,13 @@ from functools import cache
 import torch
 
 from qwenbridge import notices
-from qwenbridge.bridge import loading
 from qwenbridge.encoders.conditioning import encode_prompts
+from qwenbridge.loading import loaders
 from qwenbridge.nodes.sampler import Sampler
 
 
 def load(files, engine="mlx", **changes):
-    return loading.load(**files.loader_inputs(engine, **changes))
+    return loaders.load(**files.loader_inputs(engine, **changes))
 
 
 def empty_latent(width=64, height=64, batch=1):

@@ -156,7 +156,7 @@ def written(open_chat, **changes):
     """The tokens that a source of words gives."""
     request, tokens = replace(REQUEST, **changes), []
     chat = open_chat(request)
-    chat.write(chat.ids, request, tokens.append)
+    chat.generate(chat.ids, request, tokens.append)
     return tokens
 
 
@@ -164,11 +164,13 @@ def recite(open_chat, tokens, **changes):
     """Runs the enhancer on a reply that is given, since random weights say nothing. Returns the reply, the
     replies shown on the way, and the notices."""
 
-    def write(ids, request, on_token):
+    def generate(ids, request, on_token):
         for token in tokens[: request.max_tokens]:
             on_token(token)
 
     shown, request = [], replace(REQUEST, **({"max_tokens": 1000} | changes))
     with notices.collect() as given:
-        reply = rewrite(request, lambda asked: replace(open_chat(asked), write=write), shown.append, lambda _: None)
+        reply = rewrite(
+            request, lambda asked: replace(open_chat(asked), generate=generate), shown.append, lambda _: None
+        )
     return reply, shown, "\n".join(given)

@@ -4,20 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from qwenbridge.checkpoints import open_checkpoint
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.engine import flux2_klein, hidream_o1, qwen_image_21, z_image
 from qwenbridge.engine.runtime import Runtime, to_numpy
+from qwenbridge.engine.step import Step, TokenPrompt
 from qwenbridge.engine.weights import Weights
+from qwenbridge.models import denoiser_class, open_checkpoint
 from support import tiny
 
 # A short embedding table keeps the file small; the ids below stay inside it.
 HIDREAM_O1 = replace(tiny.HIDREAM_O1, decoder=replace(tiny.HIDREAM_O1.decoder, vocabulary=128), tower=None)
 DENOISERS = {
-    "hidream_o1": (HIDREAM_O1, hidream_o1.Model),
-    "z_image": (tiny.Z_IMAGE, z_image.Model),
-    "flux2_klein": (tiny.FLUX2_KLEIN, flux2_klein.Model),
-    "qwen_image_21": (tiny.QWEN_IMAGE_21, qwen_image_21.Model),
+    architecture.family.name: (architecture, denoiser_class(architecture.family))
+    for architecture in (HIDREAM_O1, tiny.Z_IMAGE, tiny.FLUX2_KLEIN, tiny.QWEN_IMAGE_21)
 }
 
 
@@ -29,17 +27,15 @@ def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
 
 
-def step(family, model, seed=0, prompt=0, sigma=0.5, reference=0):
+def step(family, model, seed=0, prompt=0, sigma=0.5, reference=0, **more):
     """One forward on a small picture, with a reference where the family takes any. Each argument seeds one input."""
     architecture, _ = DENOISERS[family]
-    if family == "hidream_o1":
-        rng = np.random.default_rng(prompt)
-        ids, positions = rng.integers(128, size=6), np.arange(3 * 9).reshape(9, 3)
-        references = (noise(3, 32, 32, seed=reference),)
-        return to_numpy(model(noise(3, 32, 64, seed=seed), 1000 * sigma, ids, positions, references))
-    channels = architecture.family.latent_channels
-    references = (noise(channels, 2, 2, seed=reference),)
-    more = {"z_image": (), "flux2_klein": (references, True), "qwen_image_21": (references, (2,))}[family]
-    return to_numpy(
-        model(noise(channels, 4, 4, seed=seed), sigma, noise(5, architecture.text_width, seed=prompt), *more)
-    )
+    row = architecture.family
+    if row.encoder is None:
+        text = TokenPrompt(np.random.default_rng(prompt).integers(128, size=6), np.arange(3 * 9).reshape(9, 3))
+        size, reference_size = (32, 64), (32, 32)
+    else:
+        text, size, reference_size = noise(5, architecture.text_width, seed=prompt), (4, 4), (2, 2)
+    references = (noise(row.latent_channels, *reference_size, seed=reference),) if row.reference_rule else ()
+    latent = noise(row.latent_channels, *size, seed=seed)
+    return to_numpy(model(Step(latent, sigma, text, references, slots=(2,), isolates_references=True, **more)))

@@ -112,16 +112,7 @@ def diffusers_qwen_image_21(architecture, tensors):
 
 
 def _decoder_settings(decoder, **rope):
-    return {
-        "vocab_size": decoder.vocabulary,
-        "hidden_size": decoder.width,
-        "intermediate_size": decoder.mlp_width,
-        "num_hidden_layers": decoder.depth,
-        "num_attention_heads": decoder.heads,
-        "num_key_value_heads": decoder.key_heads,
-        "head_dim": HEAD,
-        "rope_parameters": {"rope_type": "default", **rope},
-    }
+    return decoder.config() | {"head_dim": HEAD, "rope_parameters": {"rope_type": "default", **rope}}
 
 
 def transformers_qwen3(architecture, tensors):

@@ -5,11 +5,11 @@ import math
 import torch
 from safetensors.torch import save_file
 
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
-from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
 from qwenbridge.checkpoints.qwen import QWEN3_THETA, Decoder, TextEncoder, Tower
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
-from qwenbridge.checkpoints.z_image import ZImage
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
+from qwenbridge.models.z_image.tensors import ZImage
 
 TEXT_WIDTH = 64
 

@@ -46,21 +46,23 @@ GROUPS = {
     "inputs": Group("importing the pack, tokenizing, patchifying"),
     "switch": Group("deciding which loaders of a queued graph move to MLX"),
     "scaling": Group("ten times the prompt, the references and the runs"),
-    "writing": Group("the prompt enhancer's tokens a second, against mlx-lm"),
+    "generation": Group("the prompt enhancer's tokens a second, against mlx-lm"),
 }
+OTHER_NAMES = {"writing": "generation"}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python tools/dev.py bench",
         description=__doc__,
-        epilog="groups:\n" + "\n".join(f"  {name:10}{group.summary}" for name, group in GROUPS.items()),
+        epilog="groups:\n" + "\n".join(f"  {name:12}{group.summary}" for name, group in GROUPS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("groups", nargs="*", metavar="GROUP", help="measure only these")
     parser.add_argument("--full", action="store_true", help="time and measure at real sizes; for a large Mac")
     parser.add_argument("--json", action="store_true", help="print one object with `machine` and `rows`")
     options = parser.parse_args()
+    options.groups = [OTHER_NAMES.get(name, name) for name in options.groups]
     if unknown := [name for name in options.groups if name not in GROUPS]:
         parser.error(f"there is no group {unknown[0]!r}. Choose from: {', '.join(GROUPS)}.")
     options.groups = options.groups or [name for name in GROUPS if options.full or not GROUPS[name].only_in_full]

@@ -1,6 +1,7 @@
 """Seconds for a step against ComfyUI's own torch model, on MPS where there is one, with each of its attentions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -35,9 +36,9 @@ def compared(setting: Setting, family: str) -> Row:
     patcher, _ = pipeline.loaded(setting, job, engine="torch")
     comfy.model_management.load_models_gpu([patcher], force_full_load=True)
     model = job.model(synthetic.loaded_weights(setting.model_file("diffusion_models", family), PRECISION))
-    latent, conditions, device = job.latent(), job.conditions(), patcher.load_device
-    x, text = (torch.from_numpy(each)[None].to(device, getattr(torch, PRECISION)) for each in (latent, job.text()))
-    more = {"num_tokens": job.text_rows} if family == "z_image" else {}
+    step, device = job.inputs(), patcher.load_device
+    x, text = (torch.from_numpy(each)[None].to(device, getattr(torch, PRECISION)) for each in (step.latent, step.text))
+    more = {"num_tokens": job.text_tokens} if family == "z_image" else {}
 
     def core_step(function: Callable[..., Any]) -> Any:
         options = {"optimized_attention_override": lambda _, *args, **named: function(*args, **named)}
@@ -45,7 +46,7 @@ def compared(setting: Setting, family: str) -> Row:
         return patcher.model.diffusion_model(x, time, text, transformer_options=options, **more)[0].float().cpu()
 
     sigmas = count(0.5, 1 / 64)
-    runs: dict[str, Callable[[], Any]] = {"ours_seconds": lambda: to_numpy(model(latent, next(sigmas), *conditions))}
+    runs: dict[str, Callable[[], Any]] = {"ours_seconds": lambda: to_numpy(model(replace(step, sigma=next(sigmas))))}
     runs |= {f"core_{name}_seconds": partial(core_step, function) for name, function in ATTENTIONS.items()}
     expected, *theirs = (run() for run in runs.values())
     error = max(measure.agreement("core", each, expected) for each in theirs)

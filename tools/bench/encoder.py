@@ -10,11 +10,11 @@ import psutil
 import torch
 from mflux.models.z_image.model.z_image_text_encoder.prompt_encoder import PromptEncoder
 
-from qwenbridge.bridge.loading import load_text_encoder
 from qwenbridge.checkpoints.qwen import TextEncoder
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.engine.runtime import to_numpy
 from qwenbridge.families import Z_IMAGE
+from qwenbridge.loading.loaders import load_text_encoder
 
 from . import jobs, measure, peer_mflux, synthetic
 from .host import Setting, isolated, side_by_side

@@ -46,7 +46,7 @@ def count(picture: Picture) -> tuple[str, float]:
 @_unevaluated
 def _encode(picture: Picture, prompt: str) -> mx.array:
     encoder: Any = picture.encoder
-    sizes, ids = peer_mflux.decoder_sizes(encoder.decoder), mx.array(picture.ids(prompt))[None]
+    sizes, ids = encoder.decoder.config(), mx.array(picture.ids(prompt))[None]
     padded = mx.pad(ids, [(0, 0), (0, max(512 - ids.size, 0))])
     if picture.job.family == "z_image":
         return TextEncoder(**sizes)(padded)
@@ -77,7 +77,7 @@ def _encode(picture: Picture, prompt: str) -> mx.array:
 
 
 def _text(job: Job) -> mx.array:
-    return placeholder((1, job.text_rows, job.architecture.text_width))
+    return placeholder((1, job.text_tokens, job.architecture.text_width))
 
 
 @_unevaluated
@@ -109,7 +109,7 @@ def _klein_kv_edit(job: Job) -> TwoSteps:
 def _qwen_edit(job: Job) -> TwoSteps:
     model = peer_mflux.transformer(job.architecture)
     channels, *size = job.latent().shape
-    slots = np.array([False, *[True] * (math.prod(size) // 4), *[False] * (job.text_rows - 1)])
+    slots = np.array([False, *[True] * (math.prod(size) // 4), *[False] * (job.text_tokens - 1)])
     layout = QwenImage21Layout.create(mx.array(slots), [(1, *size)] * 2, model.axes)
     text = placeholder((1, len(slots), job.architecture.text_width))
     cache: list[Any] = []

@@ -1,6 +1,5 @@
 """The released models' dimensions, and the inputs that the engine is measured on."""
 
-import importlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,15 +7,16 @@ import mlx.core as mx
 import numpy as np
 
 from qwenbridge.checkpoints.architecture import Denoiser
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
-from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
 from qwenbridge.checkpoints.qwen import QWEN3_THETA, Decoder, TextEncoder, Tower
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
-from qwenbridge.checkpoints.z_image import ZImage
 from qwenbridge.encoders.positions import patch_positions, text_positions
-from qwenbridge.engine.runtime import Floats
+from qwenbridge.engine.step import Floats, Step, TokenPrompt
 from qwenbridge.engine.weights import Weights
 from qwenbridge.families import TIMESTEP_ID
+from qwenbridge.models import denoiser_class
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
+from qwenbridge.models.z_image.tensors import ZImage
 
 QWEN3_4B = TextEncoder(Decoder(width=2560, mlp_width=9728, theta=QWEN3_THETA))
 QWEN3_8B = TextEncoder(Decoder(theta=QWEN3_THETA))
@@ -42,7 +42,7 @@ class Job:
 
     architecture: Denoiser
     side: int = 1024
-    text_rows: int = 128
+    text_tokens: int = 128
     references: int = 0
     caches_references: bool = False  # klein's KV variant
 
@@ -52,7 +52,7 @@ class Job:
 
     @property
     def model_class(self) -> Any:
-        return importlib.import_module(f"qwenbridge.engine.{self.family}").Model
+        return denoiser_class(self.architecture.family)
 
     def model(self, weights: Weights) -> Any:
         return self.model_class(weights)
@@ -62,43 +62,36 @@ class Job:
         return noise(family.latent_channels, *[self.side // family.latent_scale] * 2, seed=seed)
 
     def text(self) -> Floats:
-        return noise(self.text_rows, self.architecture.text_width)
+        return noise(self.text_tokens, self.architecture.text_width)
 
-    def conditions(self) -> tuple[Any, ...]:
-        """What the family's `Model` takes after the latent and the time."""
+    def inputs(self, seed: int = 0) -> Step[Any]:
         references = tuple(self.latent(seed=1000 + number) for number in range(1, self.references + 1))
-        if self.family == "hidream_o1":
-            ids = [*range(self.text_rows - 1), TIMESTEP_ID]
-            grid = (self.side // self.architecture.family.token_side,) * 2
+        family = self.architecture.family
+        text: Any = self.text()
+        if family.encoder is None:
+            ids, grid = [*range(self.text_tokens - 1), TIMESTEP_ID], (self.side // family.token_side,) * 2
             positions = [text_positions(ids), patch_positions([grid] * (1 + self.references))]
-            return np.array(ids), np.concatenate(positions), references
-        more: dict[str, tuple[Any, ...]] = {
-            "z_image": (),
-            "flux2_klein": (references, self.caches_references),
-            "qwen_image_21": (references, (1,) * self.references),
-        }
-        return self.text(), *more[self.family]
-
-    def timestep(self, sigma: float) -> float:
-        return 1000 * sigma if self.family == "hidream_o1" else sigma
+            text = TokenPrompt(np.array(ids), np.concatenate(positions))
+        slots = (1,) * self.references
+        return Step(self.latent(seed), 0.5, text, references, slots=slots, isolates_references=self.caches_references)
 
     def step(self, model: Any, sigma: float = 0.5, seed: int = 0) -> mx.array:
-        velocity: mx.array = model(self.latent(seed), self.timestep(sigma), *self.conditions())
+        velocity: mx.array = model(replace(self.inputs(seed), sigma=sigma))
         return velocity
 
 
-HIDREAM_O1 = Job(HiDreamO1(), side=2048, text_rows=64)
+HIDREAM_O1 = Job(HiDreamO1(), side=2048, text_tokens=64)
 Z_IMAGE = Job(ZImage())
-KLEIN_4B = Job(Flux2Klein(), text_rows=512)
-KLEIN_9B = Job(Flux2Klein(4096, 12288, double_depth=8, single_depth=24, text_width=12288), text_rows=512)
+KLEIN_4B = Job(Flux2Klein(), text_tokens=512)
+KLEIN_9B = Job(Flux2Klein(4096, 12288, double_depth=8, single_depth=24, text_width=12288), text_tokens=512)
 KLEIN_9B_KV_EDIT = replace(KLEIN_9B, references=1, caches_references=True)
 QWEN_IMAGE_21 = Job(QwenImage21())
 QWEN_IMAGE_21_EDIT = replace(QWEN_IMAGE_21, references=1)
 
 # For a CPU: the real widths, few blocks and 256 image tokens.
 SHALLOW = {
-    "z_image": Job(ZImage(depth=2, refiner_depth=1), side=256, text_rows=32),
-    "flux2_klein": Job(Flux2Klein(double_depth=1, single_depth=2), side=256, text_rows=512),
-    "qwen_image_21": Job(QwenImage21(depth=2), side=256, text_rows=32),
+    "z_image": Job(ZImage(depth=2, refiner_depth=1), side=256, text_tokens=32),
+    "flux2_klein": Job(Flux2Klein(double_depth=1, single_depth=2), side=256, text_tokens=512),
+    "qwen_image_21": Job(QwenImage21(depth=2), side=256, text_tokens=32),
 }
 REAL = {job.family: job for job in (Z_IMAGE, KLEIN_4B, QWEN_IMAGE_21)}

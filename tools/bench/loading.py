@@ -4,9 +4,9 @@ import comfy.model_management
 import mlx.core as mx
 import torch
 
-from qwenbridge.bridge.loading import load
-from qwenbridge.checkpoints.vae import QwenImage21Vae
 from qwenbridge.encoders.conditioning import encode_prompts
+from qwenbridge.loading.loaders import load
+from qwenbridge.models.qwen_image_21_vae.tensors import QwenImage21Vae
 
 from . import jobs, measure, pipeline, synthetic
 from .host import Setting, side_by_side

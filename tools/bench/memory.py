@@ -20,12 +20,12 @@ from mflux.models.common.config import ModelConfig
 from mflux.models.common.latent_creator.latent_creator import LatentCreator
 from mflux.models.z_image.variants.z_image import ZImage as MfluxZImage
 
-from qwenbridge.bridge.loading import load
 from qwenbridge.checkpoints.memory import Plan, weight_bytes
 from qwenbridge.checkpoints.qwen import QWEN3_THETA, Decoder, TextEncoder
-from qwenbridge.checkpoints.z_image import ZImage
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.engine.runtime import to_numpy
+from qwenbridge.loading.loaders import load
+from qwenbridge.models.z_image.tensors import ZImage
 
 from . import jobs, measure, peer_mflux, pipeline, synthetic
 from .host import Setting, isolated, side_by_side

@@ -8,12 +8,12 @@ from unittest import mock
 
 import mlx.core as mx
 
-from qwenbridge.bridge.mlx_model import MlxDenoiser
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
-from qwenbridge.checkpoints.hidream_o1 import HiDreamO1
+from qwenbridge.bridge.on_mlx.model import MlxDenoiser
 from qwenbridge.checkpoints.qwen import Decoder
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
-from qwenbridge.checkpoints.z_image import ZImage
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
+from qwenbridge.models.z_image.tensors import ZImage
 
 from . import jobs, pipeline
 from .host import Setting

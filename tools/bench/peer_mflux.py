@@ -64,17 +64,6 @@ def transformer(architecture: Any) -> nn.Module:
     )
 
 
-def decoder_sizes(decoder: Decoder) -> dict[str, Any]:
-    return {
-        "vocab_size": decoder.vocabulary,
-        "hidden_size": decoder.width,
-        "intermediate_size": decoder.mlp_width,
-        "num_hidden_layers": decoder.depth,
-        "num_attention_heads": decoder.heads,
-        "num_key_value_heads": decoder.key_heads,
-    }
-
-
 def loaded_transformer(architecture: Any, path: Path) -> nn.Module:
     """Its weights stay lazy until they are used, as with mflux's loader."""
     mapping = _MAPPINGS[architecture.family.name].get_transformer_mapping()
@@ -83,7 +72,7 @@ def loaded_transformer(architecture: Any, path: Path) -> nn.Module:
 
 def loaded_z_image_encoder(decoder: Decoder, path: Path) -> nn.Module:
     mapping = ZImageWeightMapping.get_text_encoder_mapping()
-    return _filled(TextEncoder(**decoder_sizes(decoder)), _tensors(path), mapping)
+    return _filled(TextEncoder(**decoder.config()), _tensors(path), mapping)
 
 
 def tokenizer(template: str = "{}", pad: str = "<|endoftext|>") -> LanguageTokenizer:
@@ -131,7 +120,7 @@ def tokens(latent: mx.array) -> mx.array:
 def klein_positions(job: Job, time: int = 0) -> tuple[mx.array, mx.array]:
     """Of a picture's cells, and of the text's rows."""
     cells = Flux2LatentCreator.prepare_grid_ids(job.latent()[None], t_coord=time)
-    return cells, Flux2PromptEncoder.prepare_text_ids(np.empty((1, job.text_rows, 1)))
+    return cells, Flux2PromptEncoder.prepare_text_ids(np.empty((1, job.text_tokens, 1)))
 
 
 def _tensors(path: Path) -> dict[str, mx.array]:
@@ -145,7 +134,7 @@ def _diffusers_named(architecture: Any, tensors: dict[str, mx.array]) -> Iterato
         swapped = [other for own, to in architecture.swapped_names.items() if (other := translate(module, own, to))]
         if swapped:
             array = mx.roll(array, len(array) // 2, axis=0)
-        modules = swapped or next(other_names_of(architecture, module), [module])
+        modules = swapped or [part.name for part in other_names_of(architecture, module, len(array))] or [module]
         parts = mx.split(array, len(modules)) if len(modules) > 1 else [array]
         yield from ((other + dot + ending, part) for other, part in zip(modules, parts, strict=True))
 

@@ -10,7 +10,7 @@ import numpy as np
 from qwenbridge import PromptTokenizer
 from qwenbridge.checkpoints.qwen import TextEncoder
 from qwenbridge.families import IMAGE_PAD_ID, TURN_START_ID
-from qwenbridge.sampling.recipes import RECIPES
+from qwenbridge.models import all_recipes
 
 from . import graph, jobs
 from .jobs import Job
@@ -31,12 +31,12 @@ class Picture:
 
     @property
     def steps(self) -> int:
-        return RECIPES[self.recipe].steps
+        return all_recipes()[self.recipe].steps
 
     @property
     def prompts(self) -> list[str]:
         """Those that the denoiser reads."""
-        return [PROMPT, ""] if RECIPES[self.recipe].cfg > 1 else [PROMPT]
+        return [PROMPT, ""] if all_recipes()[self.recipe].cfg > 1 else [PROMPT]
 
     @property
     def images(self) -> tuple[Any, Any] | None:
@@ -53,7 +53,7 @@ class Picture:
         use, ids = self.job.architecture.family.encoder, self.ids(prompt)
         if use and use.drops_system_turn:
             ids = ids[np.flatnonzero(ids == TURN_START_ID)[1] :]
-        return replace(self.job, text_rows=max(int((ids != IMAGE_PAD_ID).sum()), use.padded_length if use else 0))
+        return replace(self.job, text_tokens=max(int((ids != IMAGE_PAD_ID).sum()), use.padded_length if use else 0))
 
     def total(self, first: list[mx.array], second: list[mx.array]) -> float:
         """TFLOP of all steps, given the outputs of the first two."""

@@ -5,9 +5,9 @@ from typing import Any
 import comfy.utils
 import torch
 
-from qwenbridge.bridge.loading import load
 from qwenbridge.encoders.conditioning import encode_prompts
-from qwenbridge.sampling.recipes import RECIPES
+from qwenbridge.loading.loaders import load
+from qwenbridge.models import all_recipes
 from qwenbridge.sampling.run import sample
 
 from . import synthetic
@@ -29,7 +29,7 @@ def loaded(setting: Setting, job: Job, engine: str = "mlx") -> tuple[Any, Any]:
 
 def draw(job: Job, model: Any, conditioning: Any, steps: int, seed: int = 0) -> torch.Tensor:
     """The latent after a run without guidance."""
-    recipe = next(each for each in RECIPES.values() if each.family.name == job.family and each.cfg == 1)
+    recipe = next(each for each in all_recipes().values() if each.family.name == job.family and each.cfg == 1)
     empty = {"samples": torch.zeros(1, *job.latent().shape)}
     with torch.inference_mode():
         latent: torch.Tensor = sample(model, conditioning, conditioning, empty, seed, recipe, steps=steps)["samples"]

@@ -10,11 +10,11 @@ import numpy as np
 import psutil
 
 from qwenbridge.checkpoints.architecture import Architecture
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
 from qwenbridge.encoders.positions import text_positions
 from qwenbridge.engine import text_encoder
 from qwenbridge.engine.weights import Weights
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
 
 from . import graph, jobs, measure, pipeline, synthetic
 from .host import Setting, isolated
@@ -26,8 +26,8 @@ ROUNDS = 3
 SLACK = 1.25  # how much faster than the FLOPs the time may grow
 FLAT = 1.02
 NARROW_EDITS = (
-    Job(Flux2Klein(1024, 3072, double_depth=1, single_depth=2), side=128, text_rows=64),
-    Job(QwenImage21(1024, 3072, depth=3), side=128, text_rows=32),
+    Job(Flux2Klein(1024, 3072, double_depth=1, single_depth=2), side=128, text_tokens=64),
+    Job(QwenImage21(1024, 3072, depth=3), side=128, text_tokens=32),
 )
 REAL_EDITS = (replace(jobs.KLEIN_4B, side=512), replace(jobs.QWEN_IMAGE_21, side=512))
 

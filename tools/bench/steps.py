@@ -1,5 +1,6 @@
 """Seconds for a step of text to image, against mflux on the same weights and the same MLX."""
 
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -29,14 +30,14 @@ def compared(setting: Setting, family: str) -> Row:
     model = job.model(synthetic.loaded_weights(path, PRECISION))
     peer = peer_mflux.loaded_transformer(job.architecture, path)
     mx.eval(peer.parameters())
-    latent, conditions = job.latent(), job.conditions()
-    their_latent, their_text = mx.array(latent).astype(dtype), mx.array(job.text()).astype(dtype)[None]
+    step = job.inputs()
+    their_latent, their_text = mx.array(step.latent).astype(dtype), mx.array(step.text).astype(dtype)[None]
     # A new time for every call, as in a run, so that nothing is answered from a cache.
     our_sigmas, their_sigmas = count(0.5, 1 / 64), count(0.5, 1 / 64)
 
     with peer_mflux.stepping(job, peer) as their_step:
         runs = {
-            "ours_seconds": lambda: to_numpy(model(latent, next(our_sigmas), *conditions)),
+            "ours_seconds": lambda: to_numpy(model(replace(step, sigma=next(our_sigmas)))),
             "mflux_seconds": lambda: to_numpy(their_step(their_latent, next(their_sigmas), their_text)),
         }
         error = measure.agreement("mflux", runs["mflux_seconds"](), runs["ours_seconds"]())

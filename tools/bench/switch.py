@@ -6,11 +6,11 @@ from typing import Any
 import nodes
 from server import PromptServer
 
-from qwenbridge.checkpoints.flux2_klein import Flux2Klein
 from qwenbridge.checkpoints.qwen import TextEncoder, Tower
-from qwenbridge.checkpoints.qwen_image_21 import QwenImage21
-from qwenbridge.checkpoints.vae import QwenImage21Vae
-from qwenbridge.checkpoints.z_image import ZImage
+from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.qwen_image_21.tensors import QwenImage21
+from qwenbridge.models.qwen_image_21_vae.tensors import QwenImage21Vae
+from qwenbridge.models.z_image.tensors import ZImage
 from qwenbridge.switch.hook import on_prompt
 from qwenbridge.switch.settings import save_settings
 

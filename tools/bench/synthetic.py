@@ -11,12 +11,12 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from qwenbridge.checkpoints import open_checkpoint
 from qwenbridge.checkpoints.architecture import Architecture, is_block_matrix
-from qwenbridge.checkpoints.header import Entry, Shape
 from qwenbridge.checkpoints.memory import Plan
+from qwenbridge.checkpoints.source import FileTensor, Shape
 from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
+from qwenbridge.models import open_checkpoint
 
 from .graph import placeholder
 
@@ -93,7 +93,7 @@ def loaded_weights(path: Path, precision: str) -> Weights:
 
 
 class _Placeholders(Weights):
-    def read(self, entry: Entry, rows: NDArray[np.int64] | None = None) -> mx.array:
+    def read(self, entry: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
         return placeholder(entry.shape if rows is None else (len(rows), *entry.shape[1:]))
 
 

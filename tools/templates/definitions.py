@@ -163,14 +163,14 @@ def lora(model: Model) -> Workflow:
 
 def enhance(model: Model) -> Workflow:
     loader, canvas = model.loader(), model.canvas()
-    writer = Node("QwenBridgeEnhance", clip=loader[1], prompt='a bakery in the rain, with a sign "OPEN LATE"')
-    text = Node("QwenBridgeEncode", clip=loader[1], prompt=writer[0])
+    enhancer = Node("QwenBridgeEnhance", clip=loader[1], prompt='a bakery in the rain, with a sign "OPEN LATE"')
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt=enhancer[0])
     sampler = _sampler(loader[0], text, canvas[0])
     advice = (
         "Type a short idea and press Run. The model's own text encoder writes it out as a full prompt, so there "
         "is no other model to download. For another wording, change the seed of QwenBridge Enhance."
     )
-    columns = [loader], [writer], [text, canvas], [sampler], _saving(sampler, loader)
+    columns = [loader], [enhancer], [text, canvas], [sampler], _saving(sampler, loader)
     return model.workflow("enhance and generate", "grow", advice, *columns)
 
 

@@ -1,0 +1,1 @@
+"""LoRAs and other changes to weights, on either engine."""

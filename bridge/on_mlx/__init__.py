@@ -1,0 +1,1 @@
+"""The engine's models as ComfyUI's MODEL and CLIP."""

@@ -1,0 +1,122 @@
+"""An MLX denoiser as ComfyUI's MODEL. Only the forward pass is MLX; all around it stays ComfyUI's."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import comfy.model_management
+import numpy as np
+import torch
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
+
+from ... import host
+from ...checkpoints.architecture import other_names_of
+from ...checkpoints.memory import Plan
+from ...checkpoints.memory_plan import Job
+from ...engine.step import Floats, Step
+from ...errors import refuse
+from ..family import Bridge, Options, Origin
+from ..guard import add_guard, refuse_non_finite
+from .module import MlxModule
+from .options import hooks_for, mention_unknown
+from .patcher import MlxPatcher
+from .run import run_on_mlx
+
+
+class MlxDenoiser(MlxModule):
+    path = "diffusion_model."
+    dtype = torch.float32  # ComfyUI casts the inputs to this; the engine rounds them itself where it should
+    default_ref_method = "index"
+    working_bytes = 0  # of the admitted job
+
+    def __init__(self, bridge: Bridge, model_class: Callable[[Any], Any], job: Job, plan: Plan) -> None:
+        super().__init__(model_class, job, plan)
+        self.bridge = bridge
+        self.in_channels = bridge.family.latent_channels  # RenormCFG reads it
+        self.mentioned_options: set[str] = set()  # in this run
+        for name in job.checkpoint.tensors if bridge.lists_parts else ():
+            self._list_parts(name)
+
+    def _list_parts(self, name: str) -> None:
+        rows, *others = self.checkpoint.shape(name)
+        for part in other_names_of(self.checkpoint.architecture, name.removesuffix(".weight"), rows):
+            self.add_weight(f"{part.name}.weight", part.rows, *others)
+            self.parts[f"{self.path}{part.name}.weight"] = (self.path + name, (0, part.first_row, part.rows))
+
+    def memory_required(self, *shapes: Any, **named_shapes: Any) -> int:
+        """The same for any batch, because its pictures are computed one by one."""
+        return self.working_bytes
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        timesteps: torch.Tensor,
+        context: torch.Tensor,
+        transformer_options: Options,
+        **conds: Any,
+    ) -> torch.Tensor:
+        # Seam smoothing and EasyCache are such wrappers, and take these four by position.
+        wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, transformer_options)
+        executor = WrapperExecutor.new_class_executor(self._forward, self, wrappers)
+        return executor.execute(x, timesteps, context, transformer_options, **conds)
+
+    def forward_orig(self, *args: Any, **named: Any) -> NoReturn:
+        """Caching packs look this method of core's models up before they replace it, which is then refused."""
+        refuse("A node that calls diffusion_model.forward_orig")
+
+    def _forward(
+        self,
+        x: torch.Tensor,
+        timesteps: torch.Tensor,
+        context: torch.Tensor,
+        transformer_options: Options,
+        **conds: Any,
+    ) -> torch.Tensor:
+        from ...engine.runtime import to_numpy
+
+        hooks = hooks_for(self.bridge, transformer_options)
+        mention_unknown(self.bridge, transformer_options, self.mentioned_options)
+        if conds.get("control") is not None:
+            refuse("ControlNet")
+        batches = [_floats(batch) for batch in conds.get("ref_latents") or ()]
+        sigmas, next_sigma = (
+            _floats(timesteps) / np.float32(self.bridge.timestep_scale),
+            _next_sigma(transformer_options),
+        )
+        velocities = []
+        for index, (latent, sigma, text) in enumerate(zip(_floats(x), sigmas.tolist(), _floats(context), strict=True)):
+            references = tuple(batch[index] for batch in batches)
+            step = self.bridge.step(
+                Step(latent, sigma, text, references, next_sigma, hooks), conds, transformer_options
+            )
+            for hook in hooks:
+                step = hook.before_step(step)
+            velocities.append(to_numpy(self.engine_model(step)))
+            if not np.isfinite(velocities[-1]).all():
+                refuse_non_finite(f"at timestep {timesteps[index]:.4g} in {self.plan.precision}")
+        return torch.from_numpy(np.stack(velocities)).to(x.device)
+
+
+def _floats(tensor: torch.Tensor) -> Floats:
+    floats: Floats = tensor.detach().cpu().float().numpy()
+    return floats
+
+
+def _next_sigma(options: Options) -> float | None:
+    """What follows the current sigma in the run's schedule, if it is one of that schedule's."""
+    if "sample_sigmas" not in options or "sigmas" not in options:
+        return None
+    return dict(pairwise(_floats(options["sample_sigmas"]).tolist())).get(float(_floats(options["sigmas"]).max()))
+
+
+def load_denoiser(origin: Origin, model_class: Callable[[Any], Any], job: Job, plan: Plan) -> MlxPatcher:
+    """No weights are read until a sampler asks for them."""
+    config = origin.bridge.model_config(job.checkpoint.architecture)
+    config.set_inference_dtype(MlxDenoiser.dtype, None)
+    model = host.model_without_denoiser(config)
+    model.diffusion_model = MlxDenoiser(origin.bridge, model_class, job, plan)
+    model.memory_required = model.diffusion_model.memory_required
+    # On the main device, which is mps on a Mac, ComfyUI weighs this model against all the others.
+    patcher = MlxPatcher(model, comfy.model_management.get_torch_device(), torch.device("cpu"))
+    add_guard(patcher, origin).add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "qwenbridge.mlx", run_on_mlx)
+    return patcher

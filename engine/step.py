@@ -1,0 +1,55 @@
+"""What a denoiser is called with, and the hooks that change a call. Plain data: importing this loads no MLX."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+
+
+class TokenPrompt(NamedTuple):
+    """The prompt of a denoiser that is its own text encoder."""
+
+    ids: Ids
+    positions: Ids  # [T, 3], for the ids, then the picture's tokens, then the references'
+    images: tuple[Floats, Ids] | None = None  # the vision tower's input: pixel values and their grids
+
+
+Text = TypeVar("Text", Floats, TokenPrompt)
+
+
+@dataclass(frozen=True)
+class Step(Generic[Text]):
+    """One forward pass over one picture."""
+
+    latent: Floats  # [C, H, W]
+    sigma: float  # from 1, pure noise, to 0
+    text: Text  # an encoder's hidden states [T, text width], or the tokens themselves
+    references: tuple[Floats, ...] = ()  # [C, h, w] each
+    next_sigma: float | None = None  # None where the sampler asks for a sigma between those of its schedule
+    hooks: tuple["Hook", ...] = ()
+    slots: tuple[int, ...] = ()  # for a model that puts references inside the text: the token that each goes before
+    keeps_prefix: bool = True  # whether keys and values that no step changes are kept, or computed again to save memory
+    isolates_references: bool = False  # references are at sigma 0 and attend only to each other
+
+
+class Place(NamedTuple):
+    """Of a block in a model."""
+
+    stack: str  # as the checkpoint names it
+    number: int  # from 0
+    is_last: bool  # nothing follows it, so it may compute only the tokens that are read afterwards
+
+
+class Hook:
+    """What a node's patch does to a model on MLX. Either half may stay as it is here."""
+
+    def before_step(self, step: Step[Text]) -> Step[Text]:
+        return step
+
+    def after_block(self, state: Any, place: Place) -> Any:
+        """`state` is what the block gave, as MLX arrays. Only the stacks that run at every step call this."""
+        return state

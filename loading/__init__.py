@@ -1,0 +1,1 @@
+"""From file names and settings to MODEL, CLIP and VAE."""

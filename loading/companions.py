@@ -1,0 +1,83 @@
+"""Whether the files that a loader was given belong together, told from their headers alone."""
+
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.architecture import Architecture, Denoiser, Vae
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.identify import UnknownFileError
+from ..checkpoints.qwen import TextEncoder
+from ..errors import QwenBridgeError
+from ..families import FAMILIES, Family
+from ..models import open_checkpoint
+from ..notices import notify
+from .folders import MODELS, TEXT_ENCODERS, VAES
+
+
+def open_denoiser(name: str) -> Checkpoint[Any]:
+    path = MODELS.path(name)
+    checkpoint = open_checkpoint(path)
+    if not isinstance(checkpoint.architecture, Denoiser):
+        titles = ", ".join(family.title for family in FAMILIES.values())
+        raise QwenBridgeError(
+            f"{path.name} is {checkpoint.architecture.title}, not a diffusion model. "
+            f"As model_name, choose one of: {titles}."
+        )
+    return _mentioning_unused(checkpoint)
+
+
+def open_encoder(name: str, family: Family, text_width: int | None = None) -> Checkpoint[TextEncoder]:
+    """`text_width` is the denoiser's, where there is one to go by."""
+    if family.encoder is None:
+        raise QwenBridgeError(f"{family.title} has no text encoder. Use QwenBridge Tokenizer for its CLIP.")
+    official = dict(family.official_encoders)
+    wanted = " or ".join(official.values()) if text_width is None else family.fitting_encoder(text_width)
+    path = TEXT_ENCODERS.path(name, f"{family.title} takes {wanted}.")
+    remedy = f"{family.title} needs another text encoder here: choose {wanted}."
+    checkpoint = _opened(path, remedy)
+    if not encoder_fits(checkpoint.architecture, family, text_width):
+        raise QwenBridgeError(f"{path.name} is {checkpoint.architecture.title}. {remedy}")
+    return _mentioning_unused(checkpoint)
+
+
+def encoder_fits(encoder: Architecture, family: Family, text_width: int | None) -> bool:
+    if family.encoder is None or not isinstance(encoder, TextEncoder):
+        return False
+    if text_width is None:
+        released = {width for other in FAMILIES.values() for width, _ in other.official_encoders}
+        width_fits = encoder.decoder.width not in released - dict(family.official_encoders).keys()
+    else:
+        width_fits = encoder.decoder.width == family.encoder_width(text_width)
+    layers = encoder.layer_numbers(family.encoder.layers)
+    is_deep_enough = min(layers) >= 1 and max(layers) <= encoder.decoder.depth
+    has_norm = encoder.has_final_norm or not family.encoder.final_norm
+    return width_fits and is_deep_enough and has_norm and encoder.kind == family.encoder.kind
+
+
+def open_vae(name: str, family: Family | None = None) -> Checkpoint[Any]:
+    """The VAE of `family`, or of whichever family it is for."""
+    if family is None:
+        choices = (f"{each.official_vae} for {each.title}" for each in FAMILIES.values() if each.official_vae)
+        hint = remedy = f"Choose {', '.join(choices)}. Any other VAE needs Load VAE."
+    else:
+        hint = f"{family.title} takes {family.official_vae}."
+        remedy = f"{family.title} needs its own VAE: choose {family.official_vae}."
+    path = VAES.path(name, hint)
+    checkpoint = _opened(path, remedy)
+    found = checkpoint.architecture.family if isinstance(checkpoint.architecture, Vae) else None
+    if found is None or family not in (None, found):
+        raise QwenBridgeError(f"{path.name} is {checkpoint.architecture.title}. {remedy}")
+    return checkpoint
+
+
+def _opened(path: Path, remedy: str) -> Checkpoint[Any]:
+    try:
+        return open_checkpoint(path)
+    except UnknownFileError as error:
+        raise QwenBridgeError(f"{path.name} is {error.title}. {remedy}") from None
+
+
+def _mentioning_unused(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    if unused := checkpoint.unused:
+        notify(f"{checkpoint.name} has {len(unused)} tensors that the model does not use, such as {unused[0]}.")
+    return checkpoint

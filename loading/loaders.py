@@ -1,0 +1,153 @@
+"""What the loader nodes call. Every file is checked before any weights are read."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import comfy.sd
+from comfy.model_patcher import ModelPatcher
+
+from .. import host, models
+from ..bridge import machine, memory, torch_engine
+from ..bridge.family import Origin
+from ..bridge.machine import Engine
+from ..bridge.on_mlx.clip import load_clip
+from ..bridge.on_mlx.model import load_denoiser
+from ..bridge.rgb_vae import RGBA, decoding_to_rgb
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.memory_plan import PRECISIONS, QUANTIZE_CHOICES, Job
+from ..checkpoints.qwen import TextEncoder
+from ..encoders.passthrough import passthrough_clip
+from ..errors import QwenBridgeError
+from ..families import Family
+from ..notices import notify
+from . import companions
+from .folders import NONE
+
+
+class Loaded(NamedTuple):
+    model: ModelPatcher
+    clip: comfy.sd.CLIP
+    vae: comfy.sd.VAE
+
+
+def load(
+    model_name: str,
+    text_encoder_name: str = NONE,
+    vae_name: str = NONE,
+    engine: str = "auto",
+    quantize: str = "auto",
+    precision: str = "auto",
+    vae_channels: str = RGBA,
+    *,
+    vae_is_used: bool = False,
+) -> Loaded:
+    chosen = _engine(engine, quantize, precision)
+    checkpoint = _open_denoiser(model_name, chosen)
+    family: Family = checkpoint.architecture.family
+
+    encoder_file = vae_file = None
+    if text_encoder_name != NONE and family.encoder is None:
+        notify(f"{family.title} reads token ids itself, so {text_encoder_name} is not loaded.")
+    elif text_encoder_name != NONE:
+        encoder_file = companions.open_encoder(text_encoder_name, family, checkpoint.architecture.text_width)
+    if vae_name != NONE and family.vae_kind is None:
+        notify(f"{family.title} works on pixels, so {vae_name} is not loaded.")
+    elif vae_name != NONE:
+        vae_file = companions.open_vae(vae_name, family)
+    elif vae_is_used and family.vae_kind is not None:
+        _refuse_missing_vae(family)
+    _check_engine(chosen, family, checkpoint, encoder_file)
+
+    model = _model(model_name, checkpoint, chosen, quantize, precision)
+    clip = _clip(family, encoder_file, chosen, quantize, precision) if encoder_file else passthrough_clip(family)
+    if vae_file is None:
+        return Loaded(model, clip, host.PixelVae() if family.vae_kind is None else _NoVae(family))
+    return Loaded(model, clip, _vae(vae_file, chosen, precision, vae_channels))
+
+
+def load_model(model_name: str, engine: str = "auto", quantize: str = "auto", precision: str = "auto") -> ModelPatcher:
+    chosen = _engine(engine, quantize, precision)
+    checkpoint = _open_denoiser(model_name, chosen)
+    _check_engine(chosen, checkpoint.architecture.family, checkpoint)
+    return _model(model_name, checkpoint, chosen, quantize, precision)
+
+
+def load_text_encoder(
+    text_encoder_name: str, family: Family, engine: str = "auto", quantize: str = "auto", precision: str = "auto"
+) -> comfy.sd.CLIP:
+    chosen = _engine(engine, quantize, precision)
+    checkpoint = companions.open_encoder(text_encoder_name, family)
+    notify(f"{family.title}. {chosen}")
+    _check_engine(chosen, family, checkpoint)
+    if chosen.name == "torch" and precision not in ("auto", "float32"):
+        notify(f"ComfyUI computes text encoders in float32, so precision={precision} has no effect on torch.")
+    return _clip(family, checkpoint, chosen, quantize, precision)
+
+
+def load_vae(vae_name: str, engine: str = "auto", precision: str = "auto", vae_channels: str = RGBA) -> comfy.sd.VAE:
+    chosen = _engine(engine, "auto", precision)
+    checkpoint = companions.open_vae(vae_name)
+    on_torch = "ComfyUI runs this VAE on torch in its own precision, under either engine."
+    notify(f"{checkpoint.architecture.family.title}. {chosen if checkpoint.architecture.runs_on_mlx else on_torch}")
+    return _vae(checkpoint, chosen, precision, vae_channels)
+
+
+def _engine(engine: str, quantize: str, precision: str) -> Engine:
+    for name, value, choices in (("quantize", quantize, QUANTIZE_CHOICES), ("precision", precision, PRECISIONS)):
+        if value not in choices:
+            raise QwenBridgeError(f"{name} is {value!r}. Choose one of: {', '.join(choices)}.")
+    chosen = machine.choose_engine(engine)
+    if chosen.name == "torch" and quantize not in ("auto", "none"):
+        notify(f"quantize={quantize} is for MLX. On torch the weights stay as they are stored.")
+    return chosen
+
+
+def _open_denoiser(model_name: str, engine: Engine) -> Checkpoint[Any]:
+    checkpoint = companions.open_denoiser(model_name)
+    notify(f"{checkpoint.architecture.family.title}. {engine}")
+    if note := checkpoint.source.metadata.get("qwenbridge.note"):
+        notify(note)
+    return checkpoint
+
+
+def _check_engine(engine: Engine, family: Family, *checkpoints: Checkpoint[Any] | None) -> None:
+    if engine.name == "torch":
+        torch_engine.require_family(family)
+        for checkpoint in filter(None, checkpoints):
+            torch_engine.require_formats(checkpoint, family)
+
+
+def _model(model_name: str, checkpoint: Checkpoint[Any], engine: Engine, quantize: str, precision: str) -> ModelPatcher:
+    family, text_width = checkpoint.architecture.family, checkpoint.architecture.text_width
+    origin = Origin(models.bridge_of(family), engine, text_width, model_name, checkpoint.source.metadata, checkpoint)
+    if engine.name == "torch":
+        return torch_engine.load_denoiser(origin, checkpoint, precision)
+    job = Job.sampling(checkpoint)
+    return load_denoiser(origin, models.denoiser_class(family), job, memory.choose_plan(job, quantize, precision))
+
+
+def _clip(
+    family: Family, checkpoint: Checkpoint[TextEncoder], engine: Engine, quantize: str, precision: str
+) -> comfy.sd.CLIP:
+    if engine.name == "torch":
+        return torch_engine.load_clip(models.bridge_of(family), checkpoint)
+    return load_clip(family, checkpoint, quantize, precision)
+
+
+def _vae(checkpoint: Checkpoint[Any], engine: Engine, precision: str, channels: str) -> comfy.sd.VAE:
+    vae = models.vae_loader(checkpoint.architecture.kind)(checkpoint, engine, precision)
+    return decoding_to_rgb(vae) if channels != RGBA and checkpoint.architecture.family.vae_has_alpha else vae
+
+
+def _refuse_missing_vae(family: Family) -> NoReturn:
+    raise QwenBridgeError(f"vae_name is none, and {family.title} needs a VAE here. Choose {family.official_vae}.")
+
+
+class _NoVae(host.PixelVae):
+    """The loader's third output when no VAE was chosen. It says so when used."""
+
+    def __init__(self, family: Family) -> None:
+        super().__init__()
+        self.family = family
+
+    def throw_exception_if_invalid(self) -> NoReturn:
+        _refuse_missing_vae(self.family)

@@ -1,0 +1,68 @@
+"""The registry: the one way from a row of `families.py` to its folder here, and to its VAE's.
+
+| File | Gives | Needs |
+|---|---|---|
+| `tensors.py` | `ARCHITECTURE`: dimensions, names and shapes | numpy |
+| `denoiser.py` | `Model`, which takes `Weights` and is called with a `Step` | MLX |
+| `bridge.py` | `BRIDGE`; for a VAE, `load_vae` | ComfyUI |
+| `recipes.py` | `RECIPES` | ComfyUI |
+
+Each is imported when it is first asked for, so `qwenbridge describe` needs neither MLX nor ComfyUI.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoints.architecture import Architecture
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.identify import Components, find_components
+from ..checkpoints.qwen import TextEncoder
+from ..checkpoints.safetensors_file import read_safetensors
+from ..families import FAMILIES, Family
+
+if TYPE_CHECKING:
+    from ..bridge.family import Bridge
+    from ..sampling.recipes import Recipe
+
+
+def _part(folder: str, file: str, name: str) -> Any:
+    return getattr(import_module(f".{folder}.{file}", __name__), name)
+
+
+@cache
+def architectures() -> tuple[type[Architecture], ...]:
+    """In the order to try them. A denoiser may contain a text encoder, so denoisers come first."""
+    vae_kinds = dict.fromkeys(family.vae_kind for family in FAMILIES.values() if family.vae_kind)
+    denoisers, vaes = ([_part(name, "tensors", "ARCHITECTURE") for name in names] for names in (FAMILIES, vae_kinds))
+    return *denoisers, TextEncoder, *vaes
+
+
+def open_file(path: Path) -> Components:
+    """The models in a file, by role. No weights are read."""
+    return find_components(read_safetensors(path), architectures())
+
+
+def open_checkpoint(path: Path) -> Checkpoint[Any]:
+    """A file's only model, or the diffusion model of a file that has several."""
+    return next(iter(open_file(path).values()))
+
+
+def denoiser_class(family: Family) -> Any:
+    return _part(family.name, "denoiser", "Model")
+
+
+def bridge_of(family: Family) -> "Bridge":
+    bridge: Bridge = _part(family.name, "bridge", "BRIDGE")
+    return bridge
+
+
+def vae_loader(kind: str) -> Callable[..., Any]:
+    load: Callable[..., Any] = _part(kind, "bridge", "load_vae")
+    return load
+
+
+def all_recipes() -> dict[str, "Recipe"]:
+    return {recipe.name: recipe for name in FAMILIES for recipe in _part(name, "recipes", "RECIPES")}

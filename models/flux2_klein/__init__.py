@@ -1,0 +1,1 @@
+"""FLUX.2 klein: double-stream blocks, then single-stream blocks."""

@@ -1,0 +1,177 @@
+"""FLUX.2 klein: blocks with separate text and picture weights, then blocks that share them."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ...engine.layers import (
+    ALL_TOKENS,
+    Attention,
+    KeysValues,
+    Recorded,
+    TimeEmbedding,
+    add_gated,
+    attention_with_past,
+    heads,
+    keys_values_of,
+    modulated,
+    recording,
+    rms_norm,
+    silu,
+    swiglu,
+)
+from ...engine.memo import Memo
+from ...engine.rope import Rope, axial_rope, grid
+from ...engine.step import Floats, Place, Step
+from ...engine.weights import Weights
+from .tensors import REFERENCE_SPACING, ROPE_AXES, ROPE_THETA
+
+EPS = 1e-6
+
+Modulation = Sequence[mx.array]  # shift, scale and gate; twice over in a double block, for attention and MLP
+Streams = dict[str, mx.array]  # hidden states, under "txt" and "img"
+
+
+def _modulation(values: mx.array, parts: int) -> Modulation:
+    return list(mx.split(values.squeeze(0), parts))
+
+
+class Stream:
+    """The text or the picture half of a double block."""
+
+    def __init__(self, weights: Weights, name: str) -> None:
+        self.qkv, self.proj = weights.linear(f"{name}_attn.qkv"), weights.linear(f"{name}_attn.proj")
+        self.query_norm = rms_norm(weights, f"{name}_attn.norm.query_norm", EPS)
+        self.key_norm = rms_norm(weights, f"{name}_attn.norm.key_norm", EPS)
+        self.mlp_in, self.mlp_out = weights.linear(f"{name}_mlp.0"), weights.linear(f"{name}_mlp.2")
+
+    def project(self, x: mx.array, modulation: Modulation) -> tuple[mx.array, mx.array, mx.array]:
+        shift, scale = modulation[:2]
+        q, k, v = map(heads, mx.split(self.qkv(modulated(x, scale, shift)), 3, axis=-1))
+        return self.query_norm(q), self.key_norm(k), v
+
+    def finish(self, x: mx.array, attended: mx.array, modulation: Modulation) -> mx.array:
+        gate, mlp_shift, mlp_scale, mlp_gate = modulation[2:]
+        x = add_gated(x, gate, self.proj(attended))
+        hidden = swiglu(*mx.split(self.mlp_in(modulated(x, mlp_scale, mlp_shift)), 2, axis=-1))
+        return add_gated(x, mlp_gate, self.mlp_out(hidden))
+
+
+class DoubleBlock:
+    def __init__(self, weights: Weights) -> None:
+        self.streams = {name: Stream(weights, name) for name in ("txt", "img")}
+
+    def __call__(self, xs: Streams, modulations: dict[str, Modulation], rope: Rope, attention: Attention) -> Streams:
+        """`xs` holds the hidden states of each stream that takes part, in the order of `rope`."""
+        projected = [self.streams[name].project(x, modulations[name]) for name, x in xs.items()]
+        q, k, v = (mx.concatenate(list(parts), axis=2) for parts in zip(*projected, strict=True))
+        attended = attention(rope(q), rope(k), v)
+        out, start = {}, 0
+        for name, x in xs.items():
+            out[name] = self.streams[name].finish(x, attended[start : start + len(x)], modulations[name])
+            start += len(x)
+        return out
+
+
+class SingleBlock:
+    def __init__(self, weights: Weights) -> None:
+        self.linear1, self.linear2 = weights.linear("linear1"), weights.linear("linear2")
+        self.query_norm, self.key_norm = (rms_norm(weights, f"norm.{name}", EPS) for name in ("query_norm", "key_norm"))
+
+    def project(self, x: mx.array, modulation: Modulation, rope: Rope) -> tuple[mx.array, KeysValues, mx.array]:
+        """Queries before their norm, finished keys and values, and the MLP's input."""
+        shift, scale, _ = modulation
+        width = x.shape[1]
+        q, k, v, mlp = mx.split(self.linear1(modulated(x, scale, shift)), [width, 2 * width, 3 * width], axis=-1)
+        return q, (rope(self.key_norm(heads(k))), heads(v)), mlp
+
+    def __call__(
+        self, x: mx.array, modulation: Modulation, rope: Rope, attention: Attention, queries: slice = ALL_TOKENS
+    ) -> mx.array:
+        q, keys_values, mlp = self.project(x, modulation, rope)
+        attended = attention(rope[queries](self.query_norm(heads(q[queries]))), *keys_values)
+        mixed = mx.concatenate([attended, swiglu(*mx.split(mlp[queries], 2, axis=-1))], axis=-1)
+        return add_gated(x[queries], modulation[2], self.linear2(mixed))
+
+
+class Model:
+    def __init__(self, weights: Weights) -> None:
+        architecture = weights.checkpoint.architecture
+        self.runtime = weights.runtime
+        self.img_in, self.txt_in = weights.linear("img_in"), weights.linear("txt_in")
+        self.time_in = TimeEmbedding(weights, "time_in.in_layer", "time_in.out_layer")
+        self.double_modulation = {
+            name: weights.linear(f"double_stream_modulation_{name}.lin") for name in ("txt", "img")
+        }
+        self.single_modulation = weights.linear("single_stream_modulation.lin")
+        self.double_blocks = weights.blocks("double_blocks", architecture.double_depth, DoubleBlock).loaded()
+        self.single_blocks = weights.blocks("single_blocks", architecture.single_depth, SingleBlock).loaded()
+        self.final_modulation = weights.linear("final_layer.adaLN_modulation.1")
+        self.final_linear = weights.linear("final_layer.linear")
+        self.memo = Memo()
+
+    def __call__(self, step: Step[Floats]) -> mx.array:
+        """The velocity, [128, H, W] as the latent is.
+
+        The KV variant isolates its references, so their keys and values depend on neither prompt, seed nor step.
+        """
+        latent, text, references = step.latent, step.text, step.references
+        past: Sequence[KeysValues | None] = [None] * (len(self.double_blocks) + len(self.single_blocks))
+        if step.isolates_references and references:
+            past = self.memo.get("reference keys", references, lambda: self._reference_keys(references), lasting=True)
+            references = ()
+        attentions = [attention_with_past(keys_values, self.runtime) for keys_values in past]
+        sizes = tuple(each.shape[1:] for each in (latent, *references))
+        rope = self.memo.get("rope", (len(text), sizes), lambda: self._rope(len(text), sizes))
+        text_states = self.memo.get("text", text, lambda: self.txt_in(self.runtime.array(text)))
+        reference_states = self.memo.get("references", references, lambda: [self._embed(each) for each in references])
+        time = silu(self.time_in(float(np.float32(step.sigma) * 1000)))
+        modulations = {name: _modulation(layer(time), 6) for name, layer in self.double_modulation.items()}
+        modulation = _modulation(self.single_modulation(time), 3)
+        target = self._embed(latent)
+
+        def double(block: DoubleBlock, xs: Streams, place: Place) -> Streams:
+            return block(xs, modulations, rope, attentions[place.number])
+
+        def single(block: SingleBlock, x: mx.array, place: Place) -> mx.array:
+            queries = slice(len(text), len(text) + len(target)) if place.is_last else ALL_TOKENS
+            return block(x, modulation, rope, attentions[len(self.double_blocks) + place.number], queries)
+
+        xs = {"txt": text_states, "img": mx.concatenate([target, *reference_states])}
+        x = mx.concatenate(list(self.double_blocks.run(xs, double, step.hooks).values()))
+        x = self.single_blocks.run(x, single, step.hooks)
+        shift, scale = _modulation(self.final_modulation(time), 2)
+        return self.final_linear(modulated(x, scale, shift)).T.reshape(latent.shape)
+
+    def _embed(self, latent: Floats) -> mx.array:
+        return self.img_in(self.runtime.array(latent).flatten(1).T)
+
+    def _reference_keys(self, references: Sequence[Floats]) -> list[KeysValues]:
+        rope = self._rope(0, ((0, 0), *(each.shape[1:] for each in references)))
+        time = silu(self.time_in(0))
+        modulations = {"img": _modulation(self.double_modulation["img"](time), 6)}
+        modulation = _modulation(self.single_modulation(time), 3)
+
+        def double(block: DoubleBlock, state: Recorded, _: Place) -> Recorded:
+            x, record = state
+            return block({"img": x}, modulations, rope, recording(record, self.runtime.attend))["img"], record
+
+        start: Recorded = mx.concatenate([self._embed(each) for each in references]), []
+        x, record = self.double_blocks.run(start, double)
+        singles = keys_values_of(
+            self.single_blocks,
+            x,
+            lambda block, x, attention, _: block(x, modulation, rope, attention),
+            lambda block, x: block.project(x, modulation, rope)[1],
+            self.runtime.attend,
+        )
+        return [*record, *singles]
+
+    def _rope(self, text_length: int, sizes: Sequence[Sequence[int]]) -> Rope:
+        """Text counts along the fourth axis. `sizes` are the target's, then each reference's."""
+        positions: list[NDArray[np.int64]] = [np.arange(text_length)[:, None] * np.array([0, 0, 0, 1])]
+        for number, (rows, columns) in enumerate(sizes):
+            positions.append(np.pad(grid(number * REFERENCE_SPACING, rows, columns), ((0, 0), (0, 1))))
+        return axial_rope(np.concatenate(positions), ROPE_AXES, ROPE_THETA)

@@ -1,0 +1,1 @@
+"""The VAEs of the Flux models, which ComfyUI runs."""

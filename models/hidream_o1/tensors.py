@@ -1,0 +1,61 @@
+"""HiDream-O1: Qwen3-VL with pixel patches in and out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...checkpoints.architecture import TIME_FEATURES, Denoiser, Shapes, linear, under
+from ...checkpoints.qwen import QWEN3_VL_THETA, Decoder, Tower
+from ...checkpoints.source import Shape
+from ...families import HIDREAM_O1
+
+PATCH_VALUES = 3 * HIDREAM_O1.token_side**2
+
+
+@dataclass(frozen=True)
+class HiDreamO1(Denoiser):
+    decoder: Decoder = field(default_factory=Decoder)
+    tower: Tower | None = field(default_factory=Tower)  # without one, the model takes no references
+    bottleneck: int = 1024
+
+    family = HIDREAM_O1
+    signature = ("t_embedder1.mlp.0.weight", "x_embedder.proj1.weight")
+    ignored_prefixes = ("lm_head.",)
+    lookalikes = ((("double_stream_blocks.", "caption_projection."), "HiDream-I1, not HiDream-O1"),)
+    text_width = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "width", self.decoder.width)
+        object.__setattr__(self, "mlp_width", self.decoder.mlp_width)
+
+    @classmethod
+    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "HiDreamO1":
+        return cls(
+            Decoder.from_shapes(shapes, "language_model", config, QWEN3_VL_THETA),
+            Tower.from_shapes(shapes, "visual", config),
+            shapes["x_embedder.proj1.weight"][0],
+        )
+
+    def shapes(self) -> dict[str, Shape]:
+        return (
+            under("language_model", self.decoder.shapes())
+            | (under("visual", self.tower.shapes(self.width)) if self.tower else {})
+            | linear("t_embedder1.mlp.0", self.width, TIME_FEATURES, bias=True)
+            | linear("t_embedder1.mlp.2", self.width, self.width, bias=True)
+            | linear("x_embedder.proj1", self.bottleneck, PATCH_VALUES)
+            | linear("x_embedder.proj2", self.width, self.bottleneck, bias=True)
+            | linear("final_layer2.linear", PATCH_VALUES, self.width, bias=True)
+        )
+
+    @property
+    def fault(self) -> str | None:
+        return self.tower.fault if self.tower else None
+
+    def is_resident(self, name: str) -> bool:
+        return not name.startswith(("visual.", "language_model.embed_tokens."))
+
+    def cached_values(self, text_tokens: int, reference_tokens: int) -> int:
+        return self.decoder.cache_values(text_tokens) + reference_tokens * self.width
+
+
+ARCHITECTURE = HiDreamO1

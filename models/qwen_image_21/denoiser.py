@@ -1,0 +1,171 @@
+"""Qwen-Image 2.1: a block-causal prefix of text and references at time 0, then the target, which sees it all."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ...engine.layers import (
+    Attention,
+    KeysValues,
+    TimeEmbedding,
+    add_gated,
+    attention_with_past,
+    gelu_tanh,
+    heads,
+    keys_values_of,
+    modulated,
+    rms_norm,
+    silu,
+    swiglu,
+)
+from ...engine.memo import Memo
+from ...engine.rope import Rope, axial_rope, grid
+from ...engine.step import Floats, Place, Step
+from ...engine.weights import Weights
+from .tensors import ROPE_AXES, ROPE_THETA
+
+EPS = 1e-6
+
+
+class Modulation(NamedTuple):
+    """One for all blocks."""
+
+    scale: mx.array
+    gate: mx.array
+    mlp_scale: mx.array
+    mlp_gate: mx.array
+
+
+class Prefix(NamedTuple):
+    keys_values: Iterable[KeysValues]  # of each block, computed when asked for
+    next_position: int
+
+    def computed(self) -> "Prefix":
+        return Prefix(list(self.keys_values), self.next_position)
+
+
+class Block:
+    def __init__(self, weights: Weights) -> None:
+        self.to_q, self.to_k, self.to_v = (weights.linear(f"attn.to_{name}") for name in "qkv")
+        self.to_out = weights.linear("attn.to_out.0")
+        self.norm_q, self.norm_k = rms_norm(weights, "attn.norm_q", EPS), rms_norm(weights, "attn.norm_k", EPS)
+        self.gate_up, self.out = weights.linear("img_mlp.gate_up"), weights.linear("img_mlp.out")
+
+    def keys_values(self, normed: mx.array, rope: Rope) -> KeysValues:
+        return rope(self.norm_k(heads(self.to_k(normed)))), heads(self.to_v(normed))
+
+    def __call__(self, x: mx.array, modulation: Modulation, rope: Rope, attention: Attention) -> mx.array:
+        normed = modulated(x, modulation.scale)
+        attended = attention(rope(self.norm_q(heads(self.to_q(normed)))), *self.keys_values(normed, rope))
+        x = add_gated(x, modulation.gate, self.to_out(attended))
+        hidden = swiglu(*mx.split(self.gate_up(modulated(x, modulation.mlp_scale)), 2, axis=-1))
+        return add_gated(x, modulation.mlp_gate, self.out(hidden))
+
+
+class Model:
+    def __init__(self, weights: Weights) -> None:
+        self.runtime = weights.runtime
+        self.img_in = weights.linear("img_in")
+        self.text_norm = weights.tensor("txt_in.text_norm.weight")  # stored as the scale minus 1
+        self.text_in, self.text_out = weights.linear("txt_in.in_layer"), weights.linear("txt_in.out_layer")
+        self.time_embed = TimeEmbedding(weights.at("time_text_embed.timestep_embedder"), "linear_1", "linear_2")
+        self.modulation = weights.linear("modulation.1")
+        self.blocks = weights.blocks("transformer_blocks", weights.checkpoint.architecture.depth, Block).loaded()
+        self.norm_out, self.proj_out = weights.linear("norm_out.linear"), weights.linear("proj_out")
+        self.memo = Memo()
+
+    def __call__(self, step: Step[Floats]) -> mx.array:
+        """The velocity, [64, H, W] as the latent is.
+
+        Unless it is kept, the prefix passes each block just ahead of the target, and needs one block's memory.
+        """
+        latent, key = step.latent, (step.slots, step.text, step.references)
+        if step.keeps_prefix:
+            prefix = self.memo.get("prefix", key, lambda: self._prefix(*key).computed(), lasting=True)
+        else:
+            self.memo.forget("prefix")
+            prefix = self._prefix(*key)
+        place = (prefix.next_position, *latent.shape[1:])
+        rope = self.memo.get("rope", place, lambda: self._rope(_centred_grid(*place)))
+        time = silu(self.time_embed(self._rounded_time(step.sigma)))
+        modulation = self._modulation(time)
+        pasts = iter(prefix.keys_values)
+
+        def through(block: Block, x: mx.array, _: Place) -> mx.array:
+            return block(x, modulation, rope, attention_with_past(next(pasts), self.runtime))
+
+        x = self.blocks.run(self._embed(latent), through, step.hooks)
+        return self.proj_out(modulated(x, self.norm_out(time)[0])).T.reshape(latent.shape)
+
+    def _rounded_time(self, sigma: float) -> float:
+        """The authors round to the type of activations before dividing by 1000, and again after."""
+        time = np.float32(sigma) * np.float32(1000)
+        if self.runtime.dtype == mx.bfloat16:
+            time = _bfloat16(_bfloat16(time) / np.float32(1000)) * np.float32(1000)
+        return float(time)
+
+    def _modulation(self, time: mx.array) -> Modulation:
+        scale, gate, mlp_scale, mlp_gate = mx.split(self.modulation(time)[0], 4)
+        return Modulation(scale, mx.tanh(gate), mlp_scale, mx.tanh(mlp_gate))
+
+    def _embed(self, latent: Floats) -> mx.array:
+        return self.img_in(self.runtime.array(latent).flatten(1).T)
+
+    def _rope(self, positions: NDArray[np.int64]) -> Rope:
+        return axial_rope(positions, ROPE_AXES, ROPE_THETA)
+
+    def _prefix(self, slots: Sequence[int], text: Floats, references: Sequence[Floats]) -> Prefix:
+        normed = mx.fast.rms_norm(mx.array(text), 1 + self.text_norm.astype(mx.float32), EPS)
+        text_states = self.text_out(gelu_tanh(self.text_in(normed.astype(self.runtime.dtype))))
+
+        runs: list[tuple[mx.array, bool]] = []  # hidden states, and whether they attend causally
+        positions = []
+        position = start = 0
+        for slot, reference in zip((*slots, len(text)), (*references, None), strict=True):
+            if slot > start:
+                runs.append((text_states[start:slot], True))
+                positions.append(np.arange(position, position + slot - start).repeat(3).reshape(-1, 3))
+                position, start = position + slot - start, slot
+            if reference is not None:
+                runs.append((self._embed(reference), False))
+                positions.append(_centred_grid(position, *reference.shape[1:]))
+                position += max(reference.shape[1:])
+
+        x, rope = mx.concatenate([states for states, _ in runs]), self._rope(np.concatenate(positions))
+        attention = self._block_causal([(len(states), causal) for states, causal in runs])
+        return Prefix(self._keys_values(x, rope, attention), position)
+
+    def _keys_values(self, x: mx.array, rope: Rope, attention: Attention) -> Iterator[KeysValues]:
+        modulation = self._modulation(silu(self.time_embed(0)))
+        return keys_values_of(
+            self.blocks,
+            x,
+            lambda block, x, attention, _: block(x, modulation, rope, attention),
+            lambda block, x: block.keys_values(modulated(x, modulation.scale), rope),
+            attention,
+        )
+
+    def _block_causal(self, runs: Sequence[tuple[int, bool]]) -> Attention:
+        """Each run attends to all before it and to itself. One call a run stands in for a T x T mask."""
+
+        def attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+            out, end = [], 0
+            for length, causal in runs:
+                end += length
+                out.append(self.runtime.attend(q[:, :, end - length : end], k[:, :, :end], v[:, :, :end], causal))
+            return mx.concatenate(out)
+
+        return attention
+
+
+def _centred_grid(position: int, rows: int, columns: int) -> NDArray[np.int64]:
+    return grid(position, rows, columns) - np.array([0, rows - rows // 2, columns - columns // 2])
+
+
+def _bfloat16(value: np.float32) -> np.float32:
+    """Round half to even, on the host, where it costs no evaluation."""
+    bits = int(value.view(np.uint32))
+    return np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)

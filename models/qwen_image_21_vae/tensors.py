@@ -1,0 +1,158 @@
+"""Qwen-Image 2.1's RGBA VAE: Wan 2.2's video design, cut down to one frame."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from ...checkpoints.architecture import Architecture, Shapes, Vae, under
+from ...checkpoints.source import Shape
+from ...families import QWEN_IMAGE_21
+
+PIXEL_CHANNELS = 4
+ENCODER_BLOCKS, DECODER_BLOCKS = 2, 3  # residual blocks in a stage
+STRIP_VALUES = 2**24  # about how many numbers the engine works on at a time
+_STRIPS_AT_ONCE = 24  # inputs and shortcuts waiting in every stage, and one convolution's workspace
+_MAPS_AT_ONCE = 8  # whole, at the latent's resolution, around the middle attention
+_MULTIPLIERS = (1, 2, 4, 8, 8)
+# By how much each encoder stage but the last would shrink time. That still decides what its shortcut mixes.
+_FRAMES = (1, 2, 2, 2)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Residual blocks at one resolution."""
+
+    inputs: int
+    outputs: int
+    resamples: bool = False  # ends by halving or doubling both sides
+    frames: int = 1
+
+
+@dataclass(frozen=True)
+class VideoVae(Vae):
+    """Has the same tensor names as `QwenImage21Vae`, so that only a shape tells the two apart. No family uses it."""
+
+    latent_channels: int
+
+    ignored_prefixes = ("",)
+
+    @property
+    def title(self) -> str:
+        return "the video VAE of Wan 2.2"
+
+    @classmethod
+    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "VideoVae":
+        return cls(shapes["decoder.conv1.weight"][1])
+
+    def shapes(self) -> dict[str, Shape]:
+        return {}
+
+
+@dataclass(frozen=True)
+class QwenImage21Vae(Vae):
+    encoder_width: int = 96
+    decoder_width: int = 144
+
+    kind = "qwen_image_21_vae"
+    runs_on_mlx = True
+    mps_caution = "This VAE is reported to encode wrongly on MPS."
+    latent_channels = QWEN_IMAGE_21.latent_channels
+    signature = ("decoder.middle.0.residual.0.gamma", "decoder.upsamples.0.upsamples.0.residual.2.weight")
+    lookalikes = (
+        (("decoder.upsamples.0.residual.", "decoder.head.0.gamma"), "the VAE of the older Qwen-Image or of Wan 2.1"),
+    )
+
+    @property
+    def title(self) -> str:
+        return f"the VAE of {QWEN_IMAGE_21.title}"
+
+    @classmethod
+    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> Architecture:
+        if shapes["decoder.head.2.weight"][2:] == (3, 3, 3):  # frames, rows, columns
+            return VideoVae.from_shapes(shapes, config)
+        return cls(shapes["encoder.conv1.weight"][0], shapes["decoder.head.0.gamma"][0])
+
+    @property
+    def encoder_stages(self) -> list[Stage]:
+        return _stages(self.encoder_width, _MULTIPLIERS, _FRAMES)
+
+    @property
+    def decoder_stages(self) -> list[Stage]:
+        return _stages(self.decoder_width, _MULTIPLIERS[::-1], _FRAMES[::-1])
+
+    def shapes(self) -> dict[str, Shape]:
+        latent, moments = self.latent_channels, 2 * self.latent_channels  # a mean and a log variance
+        down, up = self.encoder_stages, self.decoder_stages
+        encoder = (
+            _convolution("conv1", down[0].inputs, PIXEL_CHANNELS, 1, 3, 3)
+            | _stack("downsamples", down, ENCODER_BLOCKS, time_outputs=1)
+            | _middle(down[-1].outputs)
+            | _head(moments, down[-1].outputs)
+        )
+        decoder = (
+            _convolution("conv1", up[0].inputs, latent, 1, 3, 3)
+            | _middle(up[0].inputs)
+            | _stack("upsamples", up, DECODER_BLOCKS, time_outputs=2)
+            | _head(PIXEL_CHANNELS, up[-1].outputs)
+        )
+        between = _convolution("conv1", moments, moments, 1, 1, 1) | _convolution("conv2", latent, latent, 1, 1, 1)
+        return under("encoder", encoder) | between | under("decoder", decoder)
+
+    def is_resident(self, name: str) -> bool:
+        return ".time_conv." not in name  # only a second frame would use it
+
+    def working_values(self, width: int, height: int) -> int:
+        """An upper estimate of how many numbers encoding or decoding a picture holds at once, weights included."""
+        weights = sum(math.prod(shape) for name, shape in self.shapes().items() if name.startswith("decoder."))
+        cells = width * height // QWEN_IMAGE_21.latent_scale**2
+        return weights + _STRIPS_AT_ONCE * STRIP_VALUES + _MAPS_AT_ONCE * cells * self.decoder_stages[0].inputs
+
+
+def _stages(width: int, multipliers: tuple[int, ...], frames: tuple[int, ...]) -> list[Stage]:
+    *resampling, last = pairwise(width * multiplier for multiplier in (multipliers[0], *multipliers))
+    return [*(Stage(*widths, True, count) for widths, count in zip(resampling, frames, strict=True)), Stage(*last)]
+
+
+def _convolution(name: str, outputs: int, inputs: int, *kernel: int) -> dict[str, Shape]:
+    return {f"{name}.weight": (outputs, inputs, *kernel), f"{name}.bias": (outputs,)}
+
+
+def _residual(outputs: int, inputs: int) -> dict[str, Shape]:
+    return (
+        {"residual.0.gamma": (inputs, 1, 1, 1), "residual.3.gamma": (outputs, 1, 1, 1)}
+        | _convolution("residual.2", outputs, inputs, 1, 3, 3)
+        | _convolution("residual.6", outputs, outputs, 1, 3, 3)
+        | (_convolution("shortcut", outputs, inputs, 1, 1, 1) if inputs != outputs else {})
+    )
+
+
+def _stack(name: str, stages: list[Stage], blocks: int, time_outputs: int) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    for index, stage in enumerate(stages):
+        prefix, width = f"{name}.{index}.{name}", stage.outputs
+        for block in range(blocks):
+            shapes |= under(f"{prefix}.{block}", _residual(width, width if block else stage.inputs))
+        if stage.resamples:
+            shapes |= _convolution(f"{prefix}.{blocks}.resample.1", width, width, 3, 3)
+        if stage.frames > 1:
+            shapes |= _convolution(f"{prefix}.{blocks}.time_conv", time_outputs * width, width, 1, 1, 1)
+    return shapes
+
+
+def _middle(width: int) -> dict[str, Shape]:
+    return (
+        under("middle.0", _residual(width, width))
+        | {"middle.1.norm.gamma": (width, 1, 1)}
+        | _convolution("middle.1.to_qkv", 3 * width, width, 1, 1)
+        | _convolution("middle.1.proj", width, width, 1, 1)
+        | under("middle.2", _residual(width, width))
+    )
+
+
+def _head(outputs: int, inputs: int) -> dict[str, Shape]:
+    return {"head.0.gamma": (inputs, 1, 1, 1)} | _convolution("head.2", outputs, inputs, 1, 3, 3)
+
+
+ARCHITECTURE = QwenImage21Vae

@@ -1,0 +1,1 @@
+"""Z-Image: one stack of blocks over caption and picture."""

@@ -1,0 +1,106 @@
+"""Z-Image: caption and picture are refined apart, then pass one stack of blocks together."""
+
+import mlx.core as mx
+import numpy as np
+
+from ...engine.layers import ALL_TOKENS, TimeEmbedding, heads, modulated, rms_norm, silu, swiglu
+from ...engine.memo import Memo
+from ...engine.rope import Rope, axial_rope, grid
+from ...engine.step import Floats, Place, Step
+from ...engine.weights import Weights
+from .tensors import PATCH, ROPE_AXES, ROPE_THETA, TOKEN_MULTIPLE
+
+EPS = 1e-5
+
+
+class Block:
+    def __init__(self, weights: Weights) -> None:
+        self.runtime = weights.runtime
+        self.qkv, self.out = weights.linear("attention.qkv"), weights.linear("attention.out")
+        self.q_norm, self.k_norm = (rms_norm(weights, f"attention.{name}", EPS) for name in ("q_norm", "k_norm"))
+        self.w1, self.w2, self.w3 = (weights.linear(f"feed_forward.{name}") for name in ("w1", "w2", "w3"))
+        # Before and after attention, before and after the MLP: the order of the modulation's scales and gates.
+        names = ("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
+        self.norm_scales = [weights.tensor(f"{name}.weight") for name in names]
+        self.modulation = weights.linear("adaLN_modulation.0") if "adaLN_modulation.0.weight" in weights else None
+
+    def __call__(self, x: mx.array, rope: Rope, time: mx.array | None = None, queries: slice = ALL_TOKENS) -> mx.array:
+        scales = self.norm_scales
+        if self.modulation is not None and time is not None:
+            # Folded into the norms' weights, modulation costs no pass over the sequence.
+            scale, gate, mlp_scale, mlp_gate = mx.split(self.modulation(time)[0], 4)
+            factors = (1 + scale, mx.tanh(gate), 1 + mlp_scale, mx.tanh(mlp_gate))
+            scales = [weight * factor for weight, factor in zip(scales, factors, strict=True)]
+
+        q, k, v = mx.split(self.qkv(mx.fast.rms_norm(x, scales[0], EPS)), 3, axis=-1)
+        attended = self.runtime.attend(
+            rope[queries](self.q_norm(heads(q[queries]))), rope(self.k_norm(heads(k))), heads(v)
+        )
+        x = x[queries] + mx.fast.rms_norm(self.out(attended), scales[1], EPS)
+        normed = mx.fast.rms_norm(x, scales[2], EPS)
+        return x + mx.fast.rms_norm(self.w2(swiglu(self.w1(normed), self.w3(normed))), scales[3], EPS)
+
+
+class Model:
+    def __init__(self, weights: Weights) -> None:
+        architecture = weights.checkpoint.architecture
+        self.runtime = weights.runtime
+        self.x_pad_token, self.cap_pad_token = weights.tensor("x_pad_token"), weights.tensor("cap_pad_token")
+        self.x_embedder = weights.linear("x_embedder")
+        self.cap_norm, self.cap_embedder = rms_norm(weights, "cap_embedder.0", EPS), weights.linear("cap_embedder.1")
+        self.t_embedder = TimeEmbedding(weights, "t_embedder.mlp.0", "t_embedder.mlp.2")
+        self.context_refiner = weights.blocks("context_refiner", architecture.refiner_depth, Block).loaded()
+        self.noise_refiner = weights.blocks("noise_refiner", architecture.refiner_depth, Block).loaded()
+        self.layers = weights.blocks("layers", architecture.depth, Block).loaded()
+        self.final_modulation = weights.linear("final_layer.adaLN_modulation.1")
+        self.final_linear = weights.linear("final_layer.linear")
+        self.memo = Memo()
+        self._sigma: float | None = None
+
+    def __call__(self, step: Step[Floats]) -> mx.array:
+        """The velocity, [16, H, W] as the latent is."""
+        latent, sigma, text = step.latent, step.sigma, step.text
+        channels, height, width = latent.shape
+        rows, columns = -(-height // PATCH), -(-width // PATCH)
+        caption = self.memo.get("caption", text, lambda: self._caption(text))
+        start, end = len(caption), len(caption) + rows * columns
+        rope = self.memo.get("rope", (start, rows, columns), lambda: self._rope(start, rows, columns))
+        time = self.t_embedder(float((1 - np.float32(sigma)) * 1000))
+
+        # Positive and negative share the refined picture. The caption's length moves all its tokens alike, which
+        # rotary attention cannot see, unless there are pad tokens: those stay at position 0.
+        if sigma != self._sigma:
+            self.memo.forget("picture")
+            self._sigma = sigma
+        key = (latent, start if rows * columns % TOKEN_MULTIPLE else 0)
+        picture = self.memo.get("picture", key, lambda: self._picture(latent, rope[start:], time))
+
+        def through(block: Block, x: mx.array, place: Place) -> mx.array:
+            return block(x, rope, time, slice(start, end) if place.is_last else ALL_TOKENS)
+
+        x = self.layers.run(mx.concatenate([caption, picture]), through, step.hooks)
+        x = self.final_linear(modulated(x, self.final_modulation(silu(time))[0]))
+        patches = x.reshape(rows, columns, PATCH, PATCH, channels).transpose(4, 0, 2, 1, 3)
+        return -patches.reshape(channels, rows * PATCH, columns * PATCH)[:, :height, :width]
+
+    def _caption(self, text: Floats) -> mx.array:
+        x = _filled(self.cap_embedder(self.cap_norm(self.runtime.array(text))), self.cap_pad_token)
+        rope = self._rope(len(x), 0, 0)
+        return self.context_refiner.run(x, lambda block, x, _: block(x, rope))
+
+    def _picture(self, latent: Floats, rope: Rope, time: mx.array) -> mx.array:
+        channels, height, width = latent.shape
+        even = np.pad(latent, ((0, 0), (0, -height % PATCH), (0, -width % PATCH)), mode="wrap")
+        patches = self.runtime.array(even).reshape(channels, -1, PATCH, even.shape[2] // PATCH, PATCH)
+        x = _filled(self.x_embedder(patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)), self.x_pad_token)
+        return self.noise_refiner.run(x, lambda block, x, _: block(x, rope, time))
+
+    def _rope(self, caption_length: int, rows: int, columns: int) -> Rope:
+        caption = np.arange(1, caption_length + 1)[:, None] * np.array([1, 0, 0])
+        pads = np.zeros((-(rows * columns) % TOKEN_MULTIPLE, 3))
+        positions = np.concatenate([caption, grid(caption_length + 1, rows, columns), pads])
+        return axial_rope(positions, ROPE_AXES, ROPE_THETA)
+
+
+def _filled(x: mx.array, pad_token: mx.array) -> mx.array:
+    return mx.concatenate([x, mx.repeat(pad_token, -len(x) % TOKEN_MULTIPLE, axis=0)])

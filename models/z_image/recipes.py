@@ -1,0 +1,29 @@
+"""Z-Image's variants, sampled as in ComfyUI's official workflows."""
+
+from dataclasses import replace
+
+import comfy.model_sampling
+import comfy.samplers
+import torch
+
+from ...families import Z_IMAGE
+from ...sampling.recipes import Recipe
+
+
+def _schedule(steps: int, tokens: int) -> torch.Tensor:
+    """KSampler's `simple` at shift 3."""
+    sampling = comfy.model_sampling.ModelSamplingDiscreteFlow()
+    sampling.set_parameters(shift=3.0, multiplier=1.0)
+    return comfy.samplers.calculate_sigmas(sampling, "simple", steps)
+
+
+_TURBO = Recipe(
+    name="z_image_turbo",
+    family=Z_IMAGE,
+    official_name="z_image_turbo",
+    steps=8,
+    cfg=1,
+    schedule=_schedule,
+    sampler="res_multistep",
+)
+RECIPES = (_TURBO, replace(_TURBO, name="z_image_base", official_name="z_image", steps=25, cfg=4))
