@@ -23,7 +23,7 @@ ENCODER = TextEncoder(Decoder(256, 172, depth=1, heads=3, key_heads=1, vocabular
 TENSORS = tiny.weights(ENCODER)
 LAYER, TABLE = "model.layers.0.self_attn.q_proj", "model.embed_tokens"
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
-W4A8 = load_file(Path(__file__).parent / "data" / "w4a8" / "layers.safetensors")
+W4A8 = load_file(Path(__file__).parent.parent / "data" / "w4a8" / "layers.safetensors")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from qwenbridge.encoders.references import nearest_trained_size, prepare_referen
 from qwenbridge.encoders.references_patch_budget import budgets, patch_copy_size, vision_copy_size
 from qwenbridge.families import HIDREAM_O1
 
-DATA = Path(__file__).parent / "data" / "hidream-o1"
+DATA = Path(__file__).parent.parent / "data" / "hidream-o1"
 CASES = json.loads((DATA / "cases.json").read_text(encoding="utf-8"))
 SIZES = json.loads((DATA / "sizes.json").read_text(encoding="utf-8"))
 

@@ -11,17 +11,7 @@ from support import calls
 from support.compare import relative_error
 from support.files import FILES, encode, sample
 from support.graph import Graph
-
-APPLE_SILICON = ("Darwin", "arm64", "Darwin Kernel Version 25.1.0: RELEASE_ARM64_T6041")
-ROSETTA = ("Darwin", "x86_64", APPLE_SILICON[2])
-INTEL_MAC = ("Darwin", "x86_64", "Darwin Kernel Version 24.6.0: RELEASE_X86_64")
-LINUX = ("Linux", "x86_64", "#1 SMP")
-NO_MLX = "No module named 'mlx'"
-
-
-def steer(monkeypatch, identity, problem=None):
-    monkeypatch.setattr(machine, "identity", lambda: identity)
-    monkeypatch.setattr(machine, "mlx_problem", lambda: problem)
+from support.machines import APPLE_SILICON, INTEL_MAC, LINUX, NO_MLX, ROSETTA, steer
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_a_loader_in_a_subgraph_shows_its_engine_there_and_in_a_toast(canvas, se
 @pytest.mark.parametrize("renderer", RENDERERS)
 def test_what_a_stock_loader_shows_does_not_change_its_saved_size(monkeypatch, canvas, server, stock_tab, renderer):
     monkeypatch.setitem(SIZES, "UNETLoader", (340, 90))
-    saved_size = "[...app.graph.serialize().nodes[0].size]"
+    saved_size = "[...app.graph.serialize().nodes.find(node => node.id == 1).size]"
     canvas.look(renderer)
     with switched_on(server):
         stock_tab()
@@ -166,7 +166,7 @@ def test_what_a_stock_loader_shows_does_not_change_its_saved_size(monkeypatch, c
         canvas.run()
         canvas.shown("summary").click()
         canvas.settle()
-        assert canvas.page.evaluate("app.graph.nodes[0].size[1]") > before[1]
+        assert canvas.page.evaluate("app.graph.getNodeById(1).size[1]") > before[1]
         assert canvas.page.evaluate(saved_size) == before
 
 

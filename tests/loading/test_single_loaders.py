@@ -6,7 +6,6 @@ import nodes
 import numpy as np
 import pytest
 import torch
-from test_machine import APPLE_SILICON, NO_MLX, steer
 
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.bridge import machine, torch_engine
@@ -15,6 +14,7 @@ from qwenbridge.models.qwen_image_21_vae.bridge import MlxVae
 from support import calls, tiny
 from support.files import FILES
 from support.graph import Graph
+from support.machines import APPLE_SILICON, NO_MLX, steer
 from support.switch import picture
 
 QWEN = FILES["qwen_image_21"]

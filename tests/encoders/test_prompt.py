@@ -14,7 +14,7 @@ from qwenbridge.families import IMAGE_PAD_ID, PAD_ID, TIMESTEP_ID, TURN_END_ID
 from qwenbridge.notices import collect
 from support.prompts import CASES, DATA, PROMPTS, words
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
