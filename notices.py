@@ -13,12 +13,21 @@ _collected: ContextVar[list[str] | None] = ContextVar("qwenbridge_notices", defa
 listeners: list[Callable[[str], None]] = []
 
 
+class Warned(str):
+    """The text of a warning. It is a string to all who do not ask which kind of notice it is."""
+
+
+def warn(text: str) -> None:
+    """Like `notify`, for what may keep the user from getting the result that they asked for."""
+    notify(Warned(text))
+
+
 def notify(text: str) -> None:
     """Log `text` and show it on the running node."""
     collected = _collected.get()
     if collected is not None and text in collected:
         return
-    logger.info("QwenBridge: %s", text)
+    logger.log(logging.WARNING if isinstance(text, Warned) else logging.INFO, "QwenBridge: %s", text)
     if collected is not None:
         collected.append(text)
         return
