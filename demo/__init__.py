@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
+from ..errors import QwenBridgeError
+
 NAME = "built-in demo (shapes)"
 
 COLOURS = {
@@ -28,15 +30,24 @@ EMBEDDING_KEY = "model.language_model.embed_tokens.weight"
 VOCABULARY_SIZE = 151936
 
 
+def path_in(folder: Path) -> Path:
+    return folder / f"qwenbridge-demo-{_digest()}.safetensors"
+
+
+@cache
+def _digest() -> str:
+    return hashlib.sha256(STORED.read_bytes()).hexdigest()[:12]
+
+
 def expand(folder: Path) -> Path:
     """The demo as an ordinary float32 checkpoint in `folder`, written unless it is already there."""
-    path = folder / f"qwenbridge-demo-{hashlib.sha256(STORED.read_bytes()).hexdigest()[:12]}.safetensors"
+    path = path_in(folder)
     if path.exists():
         return path
 
     import numpy as np
     from safetensors import safe_open
-    from safetensors.numpy import load_file, save_file
+    from safetensors.numpy import load_file, save
 
     stored = load_file(STORED)
     known_ids = stored.pop(KNOWN_IDS_KEY)
@@ -46,11 +57,18 @@ def expand(folder: Path) -> Path:
     tensors[EMBEDDING_KEY] = np.zeros((VOCABULARY_SIZE, rows.shape[1]), dtype=np.float32)
     tensors[EMBEDDING_KEY][known_ids] = rows
 
-    folder.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(f".{os.getpid()}.part")
     with safe_open(STORED, "numpy") as file:
-        save_file(tensors, unfinished, file.metadata())
-    return unfinished.replace(path)
+        content = save(tensors, file.metadata())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished.write_bytes(content)
+        return unfinished.replace(path)
+    except OSError as error:
+        raise QwenBridgeError(
+            f"The demo needs {len(content) / 1e6:.0f} MB in {folder}, and cannot write there ({error.strerror}). "
+            "Make room or allow writing, or start ComfyUI with --temp-directory and another folder."
+        ) from error
 
 
 def unknown_words(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> list[str]:

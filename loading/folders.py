@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
 import folder_paths
@@ -32,7 +33,7 @@ class ModelFolders:
 
     def path(self, name: str, remedy: str = "Or choose another.") -> Path:
         if name == demo.NAME and self is MODELS:
-            return demo.expand(Path(folder_paths.get_temp_directory()))
+            return demo.expand(_temp_folder())
         for folder in self.folders:
             if path := listed_path(folder, name.removesuffix(_annotated("", folder))):
                 return path
@@ -45,13 +46,27 @@ class ModelFolders:
         raise QwenBridgeError(f"{name} is not in {places}. Put the file there and refresh the list. {remedy}")
 
     def stamp(self, name: str | None) -> object:
-        """Changes when the file is replaced, such as by finishing a download."""
-        return checkpoint_stamp(self.path(name)) if name in self.names() and name is not None else None
+        """Changes when the file is replaced, such as by finishing a download, or a config.json beside it is.
+
+        ComfyUI gives None for a name that arrives by a link, so then any of the files may be meant.
+        """
+        if name is None:
+            listed = ((folder, each) for folder in self.folders for each in folder_paths.get_filename_list(folder))
+            paths = [Path(path) for path in starmap(folder_paths.get_full_path, listed) if path]
+            return list(map(checkpoint_stamp, [*paths, demo.path_in(_temp_folder())] if self is MODELS else paths))
+        try:
+            return checkpoint_stamp(self.path(name))
+        except QwenBridgeError:
+            return None  # and the node says why
 
 
 def listed_path(folder: str, name: str) -> Path | None:
     path = name in folder_paths.get_filename_list(folder) and folder_paths.get_full_path(folder, name)
     return Path(path) if path else None
+
+
+def _temp_folder() -> Path:
+    return Path(folder_paths.get_temp_directory())
 
 
 def _annotated(name: str, folder: str) -> str:
