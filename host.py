@@ -226,6 +226,14 @@ def read_change(change: Any) -> Change | None:
     return None
 
 
+def keys_of(change: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    """Which of a LoRA file's tensors `comfy.lora` has put into one change."""
+    parts = change[1] if isinstance(change, tuple) else getattr(change, "weights", ())
+    keys = [key for key, tensor in tensors.items() if any(tensor is part for part in parts)]
+    _require(keys, f"its {type(change).__name__} keeps a LoRA's tensors in another way")
+    return keys
+
+
 def as_change(parts: Lora | Whole, adapter_class: Any = weight_adapter.LoRAAdapter) -> Any:
     """The way back from `read_change`."""
     return (parts.kind, (parts.tensor,)) if isinstance(parts, Whole) else adapter_class(set(), tuple(parts))

@@ -7,7 +7,9 @@ from comfy.sd import CLIP
 from comfy_api.latest import io
 
 from ..bridge.lora.apply import apply_lora
-from ..loading.folders import LORAS
+from ..bridge.lora.no_clip import NoClip
+from ..bridge.lora.peft_config import WEIGHTS_NAME, config_stamp
+from ..loading.folders import LORAS, listed_path
 from ..loading.stock_models import origin_of
 from . import family_titles
 from .base import CATEGORY, Node
@@ -38,15 +40,20 @@ class Lora(Node):
             ],
             outputs=[
                 io.Model.Output(tooltip="The model with the LoRA."),
-                io.Clip.Output(tooltip="The CLIP with the LoRA, if one is connected."),
+                io.Clip.Output(tooltip="The CLIP with the LoRA. To use it, connect the clip input."),
             ],
         )
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
-        return str(LORAS.stamp(inputs.get("lora_name")))
+        name = inputs.get("lora_name")  # None if it arrives by a link
+        names = [name] if name else [each for each in LORAS.names() if each.lower().endswith(WEIGHTS_NAME)]
+        paths = filter(None, (listed_path("loras", each) for each in names))
+        return str((LORAS.stamp(name), list(map(config_stamp, paths))))
 
     @classmethod
     def run(cls, model: ModelPatcher, lora_name: str, strength: float, clip: CLIP | None = None) -> io.NodeOutput:
         kind = origin_of(model).bridge.architecture
-        return io.NodeOutput(*apply_lora(model, kind, clip, LORAS.path(lora_name), strength))
+        given = None if isinstance(clip, NoClip) else clip
+        model, clip = apply_lora(model, kind, given, LORAS.path(lora_name), strength)
+        return io.NodeOutput(model, NoClip() if clip is None else clip)

@@ -1,6 +1,7 @@
 """Whether a LoRA's patches fit a model, on either engine. Core would only log, and draw as if there were none."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from ... import host
 from ...checkpoints.source import Shape
 from ...errors import QwenBridgeError
+
+_OUTPUT_LAYER = re.compile(r"diffusion_model\.(proj_out|final_layer\d?\.linear)\.(weight|bias)")
 
 
 def target_key(target: Any) -> str:
@@ -27,6 +30,7 @@ def check_patches(patches: Mapping[Any, Any], model: torch.nn.Module) -> None:
             "No layer of this LoRA matches the model. Check that it was made for this model, "
             "and load it with QwenBridge LoRA, which knows more naming styles."
         )
+    misfits = []
     for target, change in patches.items():
         name, offset = (target, None) if isinstance(target, str) else target[:2]
         if name not in weights:
@@ -36,10 +40,28 @@ def check_patches(patches: Mapping[Any, Any], model: torch.nn.Module) -> None:
             axis, start, length = offset
             shape[axis] = min(length, shape[axis] - start)
         if (found := _misfit(host.read_change(change), tuple(shape))) is not None:
-            raise QwenBridgeError(
-                f"The LoRA does not fit this model: its {name} is {found}, where the model's is {shape}. "
-                "It was made for another model or size. Choose a LoRA for this one."
-            )
+            misfits.append((name, found, shape))
+    if misfits:
+        # Another model's output layer may be a multiple of this one's too, so the other layers speak first.
+        name, found, shape = min(misfits, key=lambda misfit: _OUTPUT_LAYER.fullmatch(misfit[0]) is not None)
+        check_output_heads(model, name, found)
+        raise QwenBridgeError(
+            f"The LoRA does not fit this model: its {name} is {found}, where the model's is {shape}. "
+            "It was made for another model or size. Choose a LoRA for this one."
+        )
+
+
+def check_output_heads(model: torch.nn.Module, name: str, found: Sequence[int]) -> None:
+    """Parallel Decoding Distillation replaces the output layer with N: as [N, rows, columns] or [N * rows, columns]."""
+    if not _OUTPUT_LAYER.fullmatch(name):
+        return
+    rows, *columns = _weight_shape(model, name)
+    heads = math.prod(found) // (rows * math.prod(columns))
+    if heads > 1 and list(found) in ([heads, rows, *columns], [heads * rows, *columns]):
+        raise QwenBridgeError(
+            f"This is a PDD acceleration LoRA with {heads} output heads, among which each step must choose, and "
+            "QwenBridge cannot do that. Use a conversion of it with a single head, or another acceleration LoRA."
+        )
 
 
 def _weight_shape(model: torch.nn.Module, name: str) -> Shape:

@@ -1,53 +1,85 @@
-"""What trainers call a model's layers: a wider map of names than the one that ComfyUI gives `comfy.lora`."""
+"""Which weight a module's name in a LoRA stands for, however its trainer spells and wraps it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import comfy.lora
 import comfy.utils
 import torch
-from comfy.model_patcher import ModelPatcher
 
-from ...checkpoints.architecture import Architecture, Denoiser, other_names_of
+from ...checkpoints.architecture import Denoiser, other_names_of
+from .checks import target_key
 
-KeyMap = dict[str, Any]  # a module's name in a LoRA to a weight's key, or to (key, (axis, start, length), function)
+Target = Any  # a weight's key, or (key, (axis, start, length)), or (key, None, function)
+Words = tuple[str, ...]
 
-_MODEL_PREFIXES = (
-    "", "model.", "transformer.", "diffusion_model.", "diffusion_model.model.", "model.diffusion_model.",
-    "base_model.model.", "base_model.model.model.",
-)  # fmt: skip
-_MODEL_STEMS = ("lora_unet_", "lora_unet_model_", "lora_transformer_", "lycoris_")  # these turn dots to underscores
-_ENCODER_PREFIXES = ("text_encoder.", "text_encoder.model.", "text_encoders.", "te.", "te.model.")
-_ENCODER_STEMS = ("lora_te_", "lora_te_model_", "lora_te1_", "lora_te1_model_")
+# What trainers put before a module's path, in any order and number: base_model.model., lora_unet__, pipe.dit.
+_WRAPPERS = {"base", "diffusion", "dit", "lora", "lycoris", "model", "module", "net", "pipe", "transformer", "unet"}
+_ENCODER_WRAPPERS = {"encoder", "encoders", "te", "te1", "text"}
+# What torch.compile and distributed training put anywhere in it.
+_INSERTED = re.compile(r"_orig_mod|_(?:checkpoint|fsdp)_wrapped_module")
 
 
-def model_keys(model: ModelPatcher, kind: type[Denoiser]) -> KeyMap:
-    weights = model.model.diffusion_model.state_dict()
-    targets = {name: target for key in weights for name, target in _spellings(kind, key, weights[key].shape)}
+def words(name: str) -> Words:
+    """The normal form of a module's path. Dots, underscores and capitals make no difference."""
+    return tuple(re.findall(r"[^\W_]+", _INSERTED.sub("", name).lower()))
+
+
+def _wrapping(path: Words) -> Words:
+    return tuple(takewhile(lambda word: word in _WRAPPERS or word in _ENCODER_WRAPPERS, path))
+
+
+def is_for_encoder(name: str) -> bool:
+    """A name must say so, because one model's text encoder has the same modules as another's denoiser."""
+    return not _ENCODER_WRAPPERS.isdisjoint(_wrapping(words(name)))
+
+
+@dataclass(frozen=True)
+class Names:
+    """Of one denoiser or one text encoder."""
+
+    stock: Mapping[str, Target]  # the exact names that Load LoRA knows. Of two for one target it takes the later
+    paths: Mapping[Words, Target]
+    weights: frozenset[str]
+    of_encoder: bool
+
+    def target(self, name: str) -> Target | None:
+        found = next(self._by_path(name), self.stock.get(name))
+        # Core's map also names weights that the model lacks.
+        return found if found is not None and target_key(found) in self.weights else None
+
+    def _by_path(self, name: str) -> Iterator[Target]:
+        path = words(name)
+        # One word at a time, since a path may itself start like a wrapper: transformer.transformer_blocks.
+        for start in range(len(_wrapping(path)) + 1):
+            if path[start:] in self.paths and is_for_encoder(name) == self.of_encoder:
+                yield self.paths[path[start:]]
+
+
+def model_names(model: Any, kind: type[Denoiser]) -> Names:
+    own: dict[str, Target] = {}
+    others: dict[str, Target] = {}
+    for key, weight in model.diffusion_model.state_dict().items():
+        module, target = key.removesuffix(".weight"), f"diffusion_model.{key}"
+        if module == key and "." in key:  # a bias or a scale, which go with their module
+            continue
+        own[module] = target
+        for part in other_names_of(kind, module, len(weight)):
+            others[part.name] = target if part.rows == len(weight) else (target, (0, part.first_row, part.rows))
     for module, other in kind.swapped_names.items():
-        targets[other] = (f"diffusion_model.{module}.weight", None, comfy.utils.swap_scale_shift)
-    return comfy.lora.model_lora_keys_unet(model.model, {}) | _prefixed(targets, _MODEL_PREFIXES, _MODEL_STEMS)
+        others[other] = (f"diffusion_model.{module}.weight", None, comfy.utils.swap_scale_shift)
+    paths = {words(name): target for name, target in (own | others).items()}
+    return Names(comfy.lora.model_lora_keys_unet(model, {}), paths, frozenset(model.state_dict()), of_encoder=False)
 
 
-def _spellings(kind: type[Architecture], key: str, shape: torch.Size) -> Iterator[tuple[str, Any]]:
-    """Each name of a weight's module, and of its equal parts, with what a patch under that name changes."""
-    module, target = key.removesuffix(".weight"), f"diffusion_model.{key}"
-    if module == key and "." in key:  # a bias or a scale, which go with their module
-        return
-    yield module, target
-    for part in other_names_of(kind, module, shape[0]):
-        yield part.name, target if part.rows == shape[0] else (target, (0, part.first_row, part.rows))
-
-
-def encoder_keys(encoder: torch.nn.Module) -> KeyMap:
-    targets: KeyMap = {}
-    for key in encoder.state_dict():
+def encoder_names(encoder: torch.nn.Module) -> Names:
+    weights = frozenset(encoder.state_dict())
+    paths: dict[Words, Target] = {}
+    for key in weights:
         module = key.partition(".transformer.model.")[2].removesuffix(".weight")
         if module and key.endswith(".weight"):
-            targets |= {module: key, f"language_model.{module}": key}
-    return comfy.lora.model_lora_keys_clip(encoder, {}) | _prefixed(targets, _ENCODER_PREFIXES, _ENCODER_STEMS)
-
-
-def _prefixed(targets: KeyMap, prefixes: tuple[str, ...], stems: tuple[str, ...]) -> KeyMap:
-    dotted = {prefix + name: target for prefix in prefixes for name, target in targets.items()}
-    return dotted | {stem + name.replace(".", "_"): target for stem in stems for name, target in targets.items()}
+            paths |= {words(module): key, words(f"language_model.{module}"): key}
+    return Names(comfy.lora.model_lora_keys_clip(encoder, {}), paths, weights, of_encoder=True)

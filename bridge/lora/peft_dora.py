@@ -1,7 +1,6 @@
 """DoRA as PEFT and ai-toolkit save it, whose magnitudes `comfy.lora` does not read."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,18 +9,16 @@ from comfy.weight_adapter import LoRAAdapter
 from ... import host
 from ...errors import QwenBridgeError
 
-MAGNITUDE_ENDINGS = (
-    ".lora_magnitude_vector", ".lora_magnitude_vector.weight", ".lora_magnitude_vector.default.weight", ".magnitude",
-)  # fmt: skip
+MAGNITUDE_ENDINGS = (".lora_magnitude_vector", ".lora_magnitude_vector.weight", ".magnitude")
 
 
 class PeftDora(LoRAAdapter):
     """Each changed row is scaled to its magnitude. Core's DoRA divides by the unchanged row's length instead."""
 
     @classmethod
-    def around(cls, adapter: Any, magnitudes: torch.Tensor, path: Path) -> Any:
+    def around(cls, adapter: Any, magnitudes: torch.Tensor, file_name: str) -> Any:
         if not isinstance(lora := host.read_change(adapter), host.Lora):
-            raise QwenBridgeError(f"{path.name} has DoRA magnitudes for a layer that is no LoRA. Use another file.")
+            raise QwenBridgeError(f"{file_name} has DoRA magnitudes for a layer that is no LoRA. Use another file.")
         return host.as_change(lora._replace(dora_scale=magnitudes.reshape(-1, 1)), cls)
 
     def calculate_weight(

@@ -7,7 +7,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
-from ...errors import refuse
+from ...errors import USE_TORCH, QwenBridgeError, refuse
 from ..lora.checks import CheckedPatches
 from ..lora.patches import EnginePatches
 from .module import MlxModule
@@ -101,7 +101,11 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
         refuse(f"A weight wrapper on {name}")
 
     def get_key_patches(self, filter_prefix: str | None = None) -> NoReturn:
-        refuse("A merge that reads this model's weights", "Make it the merge's first model")
+        # Swapping the two is no remedy, since the other may be on MLX too.
+        raise QwenBridgeError(
+            "A merge that reads the weights of its second input cannot reach a model on MLX. "
+            f"The first input may stay on MLX. For the second, {USE_TORCH}."
+        )
 
     def model_state_dict(self, filter_prefix: str | None = None) -> Any:
         # Of core's callers, only LoRA extraction gives a prefix, and only it reads more than names and shapes.

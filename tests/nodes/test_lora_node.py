@@ -1,6 +1,7 @@
 """QwenBridge LoRA: every trainer's naming gives the result of ComfyUI's own, and the node says what matched."""
 
 import json
+from functools import partial
 
 import nodes
 import pytest
@@ -42,7 +43,8 @@ KOHYA, PEFT, PEFT_NAMED = ("lora_down", "lora_up"), ("lora_A", "lora_B"), ("lora
 STYLES = {
     "diffusion_model.": PEFT, "diffusion_model.model.": PEFT, "model.": PEFT_NAMED, "transformer.": PEFT,
     "": PEFT_NAMED, "base_model.model.": PEFT, "base_model.model.model.": PEFT,
-    "lora_unet_": KOHYA, "lora_transformer_": KOHYA, "lycoris_": KOHYA,
+    "lora_unet_": KOHYA, "lora_transformer_": KOHYA, "lycoris_": KOHYA, "lora_unet__": KOHYA,
+    "pipe.dit._orig_mod.": ("lora_A.student", "lora_B.student"),
 }  # fmt: skip
 ON_BOTH = [(family, engine) for family in MODULES for engine in ("mlx", "torch")][:-1]
 
@@ -172,3 +174,83 @@ def test_a_name_cannot_leave_the_lora_folder(models, load):
     tiny.save(spelled("hidream_o1", "model.", False), models / "outside.safetensors")
     with pytest.raises(QwenBridgeError, match="is not in models/loras"):
         Lora.run(load("hidream_o1", "mlx")[0], "../outside.safetensors", 1)
+
+
+HEAD = {"model.t_embedder1.mlp.0": (64, 256)}
+FOR_ENCODER = {"lora_te_layers_0_mlp_up_proj": (64, 64)}
+
+
+def test_one_layer_is_counted_once_and_in_the_singular(models, load):
+    tensors = loras.lora(HEAD) | {"model.t_embedder1.mlp.0.diff_b": torch.ones(64)}
+    shown = calls.shown(Lora.run, load("hidream_o1", "mlx")[0], loras.write(models, tensors), 1)
+    assert shown == "Matched 1 layer of the model and 0 of the text encoder."
+
+
+def test_the_clip_is_asked_for_only_where_it_would_help(models, files):
+    model, clip, _ = calls.load(files["z_image"])
+    stranger, for_encoder = loras.lora({"unet.mid_block": (8, 8)}), loras.lora(FOR_ENCODER)
+    for given in (None, clip):
+        with pytest.raises(QwenBridgeError, match=r"Choose a LoRA that was made for this model\.$") as raised:
+            Lora.run(model, loras.write(models, stranger), 1, given)
+        assert "clip" not in str(raised.value)
+    with pytest.raises(QwenBridgeError, match=r"changes only a text encoder\. Connect the clip"):
+        Lora.run(model, loras.write(models, for_encoder), 1)
+    both = loras.write(models, for_encoder | spelled("z_image", "transformer.", True))
+    assert "Connect the clip to apply the keys for the text encoder (3)" in calls.shown(Lora.run, model, both, 1)
+    assert calls.shown(Lora.run, model, both, 1, clip) == "Matched 5 layers of the model and 1 of the text encoder."
+
+
+def test_a_clip_output_without_its_input_names_the_lora_node(models, load):
+    name = loras.write(models, loras.lora(HEAD))
+    model, clip = Lora.run(load("hidream_o1", "mlx")[0], name, 1).args
+    _, clip = Lora.run(model, name, 1, clip).args  # a chain works while nothing uses its CLIP
+    for use in (calls.encode, partial(nodes.CLIPTextEncode().encode, text="a cat")):
+        with pytest.raises(QwenBridgeError, match="from a QwenBridge LoRA whose clip input is not connected"):
+            use(clip)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_replaced_file_or_config_runs_the_node_again(server, models, files, linked):
+    name = loras.write_adapter(models, loras.lora(HEAD, "peft"), None)
+    path = models / "loras" / name
+    config = path.with_name("adapter_config.json")
+    graph = Graph(server)
+    loader = graph.add("QwenBridgeLoader", **files["hidream_o1"].loader_inputs())
+    chosen = graph.add("ComfySwitchNode", switch=True, on_true=name, on_false=name)[0] if linked else name
+    lora = graph.add("QwenBridgeLora", model=loader[0], lora_name=chosen, strength=1)
+    graph.add("PreviewAny", source=lora[0])
+
+    def shown():
+        graph.run()
+        return graph.shown(lora)
+
+    assert "has no adapter_config.json" in shown()
+    for alpha, scale in ((8, 2), (12, 3)):
+        config.write_text(json.dumps({"r": 4, "lora_alpha": alpha}))
+        assert f"sets the scale to {scale}." in shown()
+    path.unlink()
+    tiny.save(spelled("hidream_o1", "model.", False), path)
+    assert "Matched 2 layers" in shown()
+
+
+@pytest.mark.parametrize(("family", "engine"), ON_BOTH)
+@pytest.mark.parametrize("form", ["official", "set_weight", "lora"])
+def test_a_pdd_lora_is_refused_for_its_heads(models, files, load, family, engine, form):
+    shapes = loras.matrices(files[family].architecture)
+    head = next(name for name in shapes if name.endswith(("proj_out", "layer.linear", "layer2.linear")))
+    (rows, columns), (body, body_shape) = shapes[head], next(iter(shapes.items()))
+    heads = {
+        "official": {f"{head.removeprefix('diffusion_model.')}.weight": torch.ones(4, rows, columns)},
+        "set_weight": {f"{head}.set_weight": torch.ones(4 * rows, columns)},
+        "lora": loras.lora({head: (4 * rows, columns)}),
+    }
+    name = loras.write(models, loras.lora({body: body_shape}) | heads[form])
+    for apply in (partial(Lora.run, strength=1), stock)[: 1 if form == "official" else 2]:
+        with pytest.raises(QwenBridgeError, match="PDD acceleration LoRA with 4 output heads"):
+            apply(load(family, engine)[0], name)
+
+
+def test_another_models_wider_output_layer_is_not_taken_for_heads(models, load):
+    name = loras.write(models, loras.lora({"proj_out": (128, 128), "txt_in.out_layer": (256, 256)}))
+    with pytest.raises(QwenBridgeError, match="made for another model or size"):
+        Lora.run(load("qwen_image_21", "mlx")[0], name, 1)

@@ -1,7 +1,9 @@
 """Seeded LoRA files of each kind, for modules of the tiny checkpoints."""
 
+import json
 import uuid
 
+import comfy.lora
 import torch
 
 from support import tiny
@@ -59,3 +61,20 @@ def matrices(architecture, prefix="diffusion_model.", within=""):
 def write(models, tensors, metadata=None):
     """Put a LoRA among the models and return its name there."""
     return tiny.save(tensors, models / "loras" / f"{uuid.uuid4().hex}.safetensors", metadata=metadata).name
+
+
+def write_adapter(models, tensors, config, name="adapter_model.safetensors"):
+    """The same in a folder of its own, as PEFT saves it. `config` is the options, or the bytes of their file."""
+    path = tiny.save(tensors, models / "loras" / uuid.uuid4().hex / name)
+    if config is not None:
+        text = config if isinstance(config, bytes) else json.dumps(config).encode()
+        path.with_name("adapter_config.json").write_bytes(text)
+    return str(path.relative_to(models / "loras"))
+
+
+def changed_weights(patcher, weights, prefix="diffusion_model."):
+    """Those of `weights` that a patcher changes, with its patches merged in by ComfyUI."""
+    return {
+        key.removeprefix(prefix): comfy.lora.calculate_weight(patches, weights[key.removeprefix(prefix)].clone(), key)
+        for key, patches in patcher.patches.items()
+    }

@@ -12,6 +12,7 @@ import nodes
 import pytest
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy_extras.nodes_model_merging import ModelMergeSimple
 from comfy_extras.nodes_model_patch import ZImageFunControlnet
 from comfy_server import JobError
 
@@ -69,6 +70,11 @@ def test_a_hook_lora_is_refused(server, models, files):
 def z_image(files):
     model, clip, vae = calls.load(files["z_image"])
     return model, calls.encode(clip), vae
+
+
+def test_a_merge_of_two_models_on_mlx_is_told_which_one_to_move(z_image):
+    with pytest.raises(QwenBridgeError, match=r"first input may stay on MLX\. For the second, set the loader's"):
+        ModelMergeSimple().merge(z_image[0], z_image[0].clone(), 0.5)
 
 
 def test_z_images_controlnet_is_refused_by_name(z_image):
