@@ -15,7 +15,7 @@ from ..encoders.prepared import CONDITIONING_KEY
 from ..engine.step import Floats, Hook, Step
 from ..errors import QwenBridgeError, refuse
 from ..families import FAMILIES, MAX_REFERENCES, Family
-from ..notices import notify
+from ..notices import warn
 from .machine import Engine
 
 Cond = dict[str, Any]  # one conditioning as the guider holds it: its extras, and its tensor under "cross_attn"
@@ -137,7 +137,7 @@ class Bridge(ABC):
                     f"{family.latent_channels} channels. Encode it with {family.official_vae}."
                 )
             if len(latent) > 1:
-                notify(
+                warn(
                     f"Reference {number} is a batch of {len(latent)}, so each new picture sees only one of them. "
                     "To show it all, give the batch to QwenBridge Images."
                 )

@@ -6,11 +6,16 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
+from .. import host
 from ..errors import QwenBridgeError
 from ..families import Family
+from ..notices import warn
 from .family import Origin
+from .negative import watching_negative
+from .workflow import typed_size
 
 _KEY = "qwenbridge"
+_SIZE_KEY = "qwenbridge.size"
 
 
 def add_guard(model: ModelPatcher, origin: Origin) -> ModelPatcher:
@@ -18,7 +23,14 @@ def add_guard(model: ModelPatcher, origin: Origin) -> ModelPatcher:
     model.set_attachments(_KEY, origin)
     if not model.get_wrappers(WrappersMP.OUTER_SAMPLE, _KEY):
         model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, _guarded_run)
+        if origin.checkpoint is not None:  # a stock loader's model is not ours to change
+            host.extend(model.model.model_sampling, _ExplainsMultiplier)
     return model
+
+
+def expect_size(model: ModelPatcher, size: tuple[int, int] | None) -> None:
+    """Tell the guard what size was asked for. It sees a latent only after that was rounded to the model's cells."""
+    model.set_attachments(_SIZE_KEY, size)
 
 
 def attached_origin(model: ModelPatcher) -> Origin | None:
@@ -37,8 +49,27 @@ def refuse_non_finite(when: str) -> NoReturn:
     )
 
 
+class _ExplainsMultiplier:
+    """For a model's `model_sampling`. Some stock nodes read its `multiplier`, which Flux's kind does not have."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "multiplier":
+            raise host.UnsetAttributeQwenBridgeError(
+                "This node needs a timestep multiplier, which this model's schedule does not have on either engine. "
+                "ModelNoiseScale and patch seam smoothing are made for models that work on pixels. Remove the node."
+            )
+        return super().__getattr__(name)  # type: ignore[misc]
+
+
 def _guarded_run(
-    executor: WrapperExecutor, noise: torch.Tensor, latent: torch.Tensor, *args: Any, **options: Any
+    executor: WrapperExecutor,
+    noise: torch.Tensor,
+    latent: torch.Tensor,
+    sampler: Any,
+    sigmas: torch.Tensor,
+    denoise_mask: torch.Tensor | None = None,
+    *args: Any,
+    **options: Any,
 ) -> Any:
     guider = executor.class_obj
     origin: Origin = guider.model_patcher.get_attachment(_KEY)
@@ -50,13 +81,18 @@ def _guarded_run(
             f"{family.title} cannot run without a prompt. Connect every conditioning of the guider, if only to an "
             "empty prompt."
         )
-    origin.bridge.prepare(conds, origin, *picture_size(family, latent))
+    size = picture_size(family, latent)
+    origin.bridge.prepare(conds, origin, *size)
+    _mention_other_size(family, typed_size() or guider.model_patcher.get_attachment(_SIZE_KEY) or size, size)
+    if denoise_mask is not None:
+        _mention_empty_masks(denoise_mask)
 
     # A torch model of core's may keep a prompt's keys and values even when a LoRA has changed the weights since.
     forget_prompts = getattr(guider.model_patcher.model.diffusion_model, "clear_kv_cache", lambda: None)
     forget_prompts()
     try:
-        result = executor(noise, latent, *args, **options)
+        with watching_negative(guider, family):
+            result = executor(noise, latent, sampler, sigmas, denoise_mask, *args, **options)
     finally:
         forget_prompts()
     if not result.isfinite().all():
@@ -73,3 +109,27 @@ def _check_latent(family: Family, latent: torch.Tensor) -> None:
     family.check_size(*picture_size(family, latent), family.latent_scale)
     if not latent.isfinite().all():
         raise QwenBridgeError("The latent to start from holds NaN or infinite values. Check the node that made it.")
+
+
+def _mention_other_size(family: Family, asked: tuple[int, int], drawn: tuple[int, int]) -> None:
+    if asked == drawn:
+        return
+    # Empty latents round down to cells of up to 16 pixels, and the sampler rounds those to the model's.
+    if all(abs(one - other) < 16 for one, other in zip(asked, drawn, strict=True)):
+        cause = f"The size was rounded to whole latent cells: choose multiples of {family.token_side}."
+    else:
+        cause = (
+            "The empty latent arrives without its scale. Connect Empty Latent Image straight to the sampler, "
+            f"or use an empty latent that is made for {family.title}."
+        )
+    warn(f"The picture will be {drawn[0]} x {drawn[1]}, not {asked[0]} x {asked[1]}. {cause}")
+
+
+def _mention_empty_masks(masks: torch.Tensor) -> None:
+    empty = [str(number) for number, mask in enumerate(masks, 1) if not mask.any()]
+    if empty:
+        which = "" if len(empty) == len(masks) else f" for picture {', '.join(empty)} of the batch"
+        warn(
+            f"The noise mask is empty{which}, so nothing is redrawn. Paint the part to change in the mask "
+            "editor of Load Image, or remove the node that sets the mask."
+        )

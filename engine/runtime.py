@@ -79,6 +79,15 @@ def release_cache() -> None:
     mx.clear_cache()
 
 
+def reset_peak_memory() -> None:
+    mx.reset_peak_memory()
+
+
+def peak_memory() -> int:
+    """The most bytes of arrays that existed at once since the last reset."""
+    return mx.get_peak_memory()
+
+
 def recommended_working_set() -> int | None:
     """Metal's advice on how much memory to use; None on other backends."""
     size = mx.device_info().get("max_recommended_working_set_size")

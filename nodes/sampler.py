@@ -3,13 +3,16 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..bridge.guard import add_guard
+from ..bridge.cost import report_cost
+from ..bridge.guard import add_guard, expect_size
+from ..bridge.workflow import lora_names
 from ..encoders.conditioning import Conditioning
 from ..loading.stock_models import origin_of
 from ..models import all_recipes
 from ..notices import notify
-from ..sampling.recipes import AUTO, choose_recipe
-from ..sampling.run import Latent, sample
+from ..sampling.latent import Latent, asked_size
+from ..sampling.recipes import AUTO, choose_recipe, mention_distilled_loras
+from ..sampling.run import sample
 from .base import CATEGORY, Node
 
 
@@ -39,8 +42,8 @@ class Sampler(Node):
                 io.Combo.Input(
                     "recipe",
                     options=[AUTO, *all_recipes()],
-                    tooltip="auto goes by the official file name. For a renamed file or a fine-tune, choose the "
-                    "variant that it was made from.",
+                    tooltip="auto goes by the file's name and metadata. If they do not say the variant, choose "
+                    "the one that the file was made from.",
                 ),
                 io.Int.Input("steps", default=0, min=0, max=1000, tooltip="0 takes the recipe's."),
                 io.Float.Input(
@@ -73,9 +76,14 @@ class Sampler(Node):
     ) -> io.NodeOutput:
         origin = origin_of(model)
         notify(str(origin.engine))
-        chosen = choose_recipe(recipe, all_recipes().values(), origin.bridge.family, origin.file_name, origin.metadata)
+        recipes = all_recipes().values()
+        chosen = choose_recipe(recipe, recipes, origin.bridge.family, origin.file_name, origin.metadata)
+        mention_distilled_loras(chosen, recipes, lora_names())
+        model = add_guard(model.clone(), origin)
+        expect_size(model, asked_size(latent_image))
+        report_cost(model, origin.engine)
         result = sample(
-            add_guard(model.clone(), origin),
+            model,
             positive,
             negative,
             latent_image,

@@ -1,27 +1,27 @@
 """What a recipe says about sampling a released model, and which recipe a file takes."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 from typing import Any
 
 from ..errors import QwenBridgeError
 from ..families import Family
+from ..notices import notify, warn
+from . import names
 from .schedules import Schedule
 
 AUTO = "auto"
 RECIPE_METADATA = "qwenbridge.recipe"
-
-# What follows a model's name in its official files: the number format, and a browser's mark on a second download.
-_FILE_ENDING = r"(_(bf16|fp16|fp32|fp8|scaled|mxfp8|nvfp4|int8|convrot))*( ?\(\d+\))?"
+_TITLE_METADATA = "modelspec.title"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     name: str
     family: Family
-    official_name: str  # a pattern for its files' names, with `_` for every dash and dot
+    words: str  # a pattern for what says this variant in a name, as `names.words_of` spells it
+    plain_name: str | None = None  # a pattern for its official name, without separators, if that has no such word
+    is_distilled: bool = False
     steps: int
     cfg: float
     schedule: Schedule
@@ -43,18 +43,53 @@ class Recipe:
 def choose_recipe(
     name: str, recipes: Iterable[Recipe], family: Family, file_name: str | None, metadata: Mapping[str, str]
 ) -> Recipe:
-    """The recipe `name`, or for `auto` the one that the file's metadata or official name points to."""
+    """The recipe `name`, or for `auto` the one that the file's metadata or name points to."""
     fitting = {recipe.name: recipe for recipe in recipes if recipe.family == family}
     remedy = f"Set recipe to one of: {', '.join(fitting)}."
     if name == AUTO:
-        stem = re.sub(r"[-.]", "_", PurePath(file_name or "").stem.lower())
-        by_name = (each.name for each in fitting.values() if re.fullmatch(each.official_name + _FILE_ENDING, stem))
-        name = metadata.get(RECIPE_METADATA) or next(by_name, AUTO)
-    if name == AUTO:
-        raise QwenBridgeError(
-            f"recipe=auto cannot tell which {family.title} variant {file_name or 'this model'} is: "
-            f"it has no official file name, and all variants have the same shapes. {remedy}"
-        )
+        if (found := _from_file(fitting.values(), names.stem_of(file_name or ""), metadata)) is None:
+            raise QwenBridgeError(
+                f"recipe=auto cannot tell which {family.title} variant {file_name or 'this model'} is: "
+                f"its name and metadata point to no single one, and all variants have the same shapes. {remedy}"
+            )
+        name, reason = found
+        if name in fitting:
+            notify(f"recipe=auto chose {name}, because {reason}.")
     if name not in fitting:
         raise QwenBridgeError(f"The recipe {name} is not for {family.title}. {remedy}")
     return fitting[name]
+
+
+def _from_file(recipes: Collection[Recipe], stem: str, metadata: Mapping[str, str]) -> tuple[str, str] | None:
+    """A recipe's name and the reason for it. The first source that says anything decides, and must be clear."""
+    if named := metadata.get(RECIPE_METADATA):
+        return named, "the file's metadata names it"
+    for recipe in recipes:
+        if recipe.plain_name and names.is_only(stem, recipe.plain_name):
+            return recipe.name, "the file has that variant's official name"
+    for source, text in (("name", stem), ("title in its metadata", metadata.get(_TITLE_METADATA, ""))):
+        said = [(recipe, words) for recipe in recipes if (words := names.says(text, recipe.words))]
+        few_steps = names.says_few_steps(text)
+        if names.says_undistilled(text) or len(said) > 1:
+            return None
+        if said:
+            ((recipe, words),) = said
+            is_clear = recipe.is_distilled or not few_steps
+            return (recipe.name, f'the file\'s {source} says "{words}"') if is_clear else None
+        if few_steps:
+            return None
+    return None
+
+
+def mention_distilled_loras(recipe: Recipe, recipes: Iterable[Recipe], lora_names: Iterable[str]) -> None:
+    """Warn of a LoRA whose name points to few steps, under a recipe that takes many."""
+    distilled = [each for each in recipes if each.family == recipe.family and each.is_distilled]
+    for lora_name in () if recipe.is_distilled else lora_names:
+        stem = names.stem_of(lora_name)
+        said = (names.says_few_steps(stem), *(names.says(stem, each.words) for each in distilled))
+        if (words := next(filter(None, said), None)) and not names.says_undistilled(stem):
+            other = f"set recipe to {distilled[0].name}, or " if distilled else ""
+            warn(
+                f'The name of the LoRA {lora_name} says "{words}", and {recipe.name} is a base recipe. '
+                f"If the LoRA is for few steps, {other}set steps and cfg as its authors advise."
+            )

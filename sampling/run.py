@@ -1,7 +1,6 @@
 """One run of a recipe through ComfyUI's own guider, so that masks, previews and cancel are KSampler's."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import comfy.model_base
 import comfy.sample
@@ -13,17 +12,13 @@ from comfy.model_patcher import ModelPatcher
 
 from ..encoders.conditioning import Conditioning
 from ..encoders.prepared import CONDITIONING_KEY
-from ..families import FAMILIES, Family
-from ..notices import notify
+from ..families import Family
+from ..notices import notify, warn
+from .latent import Latent, starting_latent
 from .recipes import Recipe
 from .schedules import Fixed
 
 SIZE_METADATA = "qwenbridge.size"  # as "128x128", in a file that was not trained at its family's sizes
-
-# Not every node that makes an empty latent says how many pixels a cell stands for.
-_SCALE_BY_CHANNELS = {family.latent_channels: family.latent_scale for family in FAMILIES.values()}
-
-Latent = dict[str, Any]
 
 
 def sample(
@@ -44,11 +39,10 @@ def sample(
     steps, cfg = steps or recipe.steps, cfg or recipe.cfg
     notify(f"Recipe: {recipe.name}, {steps} step{'s' * (steps > 1)} of {recipe.sampler_name}, cfg {cfg:g}.")
     if isinstance(recipe.schedule, Fixed) and steps != recipe.steps:
-        notify(f"{recipe.name} was distilled for {recipe.steps} steps, so its curve is resampled to {steps}.")
+        warn(f"{recipe.name} was distilled for {recipe.steps} steps, so its curve is resampled to {steps}.")
 
     family = recipe.family
-    scale = latent.get("downscale_ratio_spacial") or _SCALE_BY_CHANNELS.get(latent["samples"].shape[1])
-    start = comfy.sample.fix_empty_latent_channels(model, latent["samples"], scale)
+    start = starting_latent(model, family, latent)
     result = {key: value for key, value in latent.items() if not key.startswith("downscale_ratio")}
     if denoise <= 0:
         return {**result, "samples": start}
@@ -96,7 +90,7 @@ def _sampler(recipe: Recipe) -> comfy.samplers.Sampler:
 def _prepared(model: ModelPatcher, recipe: Recipe) -> ModelPatcher:
     """A clone with the recipe's patch and noise scale."""
     if "model_sampling" in model.object_patches:
-        notify("The recipe sets its own shift and noise scale, so the model sampling node before it has no effect.")
+        warn("The recipe sets its own shift and noise scale, so the model sampling node before it has no effect.")
     model = (recipe.patch_model(model) if recipe.patch_model else model).clone()
     sampling = comfy.model_base.model_sampling(model.model.model_config, model.model.model_type)
     if recipe.noise_scale is not None:
@@ -111,4 +105,4 @@ def _mention_unusual_size(family: Family, width: int, height: int, metadata: Map
     trained = ((int(own_width), int(own_height)),) if has_own else family.trained_sizes
     if not any(across * down / 2 <= width * height <= across * down * 2 for across, down in trained):
         across, down = min(trained, key=lambda size: abs(size[0] * height - size[1] * width))
-        notify(f"{width} x {height} is far from the sizes that this model was trained on, such as {across} x {down}.")
+        warn(f"{width} x {height} is far from the sizes that this model was trained on, such as {across} x {down}.")

@@ -10,7 +10,7 @@ from comfy.patcher_extension import WrapperExecutor
 from comfy.samplers import CFGGuider
 
 from ...errors import USE_TORCH, refuse
-from ...notices import notify
+from ...notices import warn
 from .. import memory
 from ..family import Bridge, Cond
 from ..guard import picture_size
@@ -38,9 +38,9 @@ def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **nam
     _refuse_extras(bridge, conds)
     bridge.check_options(conds, options)
     if patcher.object_patches.get("manual_cast_dtype") is not None:
-        notify("On MLX, ModelComputeDtype only rounds the inputs. The loader's precision sets the arithmetic.")
+        warn("On MLX, ModelComputeDtype only rounds the inputs. The loader's precision sets the arithmetic.")
     if patcher.load_device != comfy.model_management.get_torch_device():
-        notify(f"Select Model Device does not move a model on MLX. To run it on {patcher.load_device}, {USE_TORCH}.")
+        warn(f"Select Model Device does not move a model on MLX. To run it on {patcher.load_device}, {USE_TORCH}.")
 
     denoiser.mentioned_options.clear()
     denoiser.working_bytes = memory.admit_sampling(patcher, bridge, conds, picture_size(bridge.family, noise), options)

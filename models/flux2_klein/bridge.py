@@ -12,7 +12,7 @@ from ... import host
 from ...bridge.family import Bridge, Cond, Footprint, Options
 from ...engine.step import Hook, Step, Text
 from ...errors import refuse
-from ...notices import notify
+from ...notices import warn
 from .tensors import Flux2Klein
 
 _TEXT_TOKENS = 512  # core puts zeros in front of a shorter conditioning
@@ -50,7 +50,7 @@ class Flux2KleinBridge(Bridge):
             if cond.get("reference_latents") and (method := cond.get("reference_latents_method", followed)) != followed:
                 refuse(f"The reference method {method}", f"Set it to {followed}")
             if cond.get("guidance") is not None:
-                notify(f"{self.family.title} has no guidance input, so FluxGuidance has no effect. Use cfg.")
+                warn(f"{self.family.title} has no guidance input, so FluxGuidance has no effect. Use cfg.")
 
     def tokens(self, cond: Cond) -> tuple[int, int]:
         text, references = super().tokens(cond)

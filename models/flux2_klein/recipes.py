@@ -27,13 +27,15 @@ def _with_kv_cache(model: ModelPatcher) -> ModelPatcher:
 _DISTILLED = Recipe(
     name="flux2_klein_distilled",
     family=FLUX2_KLEIN,
-    official_name="flux_2_klein_[49]b",
+    words="distill?(ed)?",
+    plain_name="(flux2?)?klein([49]b)?",
+    is_distilled=True,
     steps=4,
     cfg=1,
     schedule=_schedule,
 )
 RECIPES = (
     _DISTILLED,
-    replace(_DISTILLED, name="flux2_klein_base", official_name="flux_2_klein_base_[49]b", steps=20, cfg=5),
-    replace(_DISTILLED, name="flux2_klein_kv", official_name="flux_2_klein_9b_kv", patch_model=_with_kv_cache),
+    replace(_DISTILLED, name="flux2_klein_base", words="base", plain_name=None, is_distilled=False, steps=20, cfg=5),
+    replace(_DISTILLED, name="flux2_klein_kv", words="kv", plain_name=None, patch_model=_with_kv_cache),
 )

@@ -16,7 +16,7 @@ from ...encoders.prompt import PromptTokenizer
 from ...engine.step import Floats, Step, TokenPrompt
 from ...errors import QwenBridgeError
 from ...families import HIDREAM_O1
-from ...notices import notify
+from ...notices import warn
 from .context import USE_ITS_CLIP, Context, checked_ids, read_contexts
 from .tensors import HiDreamO1
 from .torch_model import Transformer
@@ -112,14 +112,14 @@ def _empty_the_prompt(cond: Cond) -> None:
 
 def _check_vision(origin: Origin) -> None:
     if origin.checkpoint is None:
-        notify("ComfyUI's own HiDream-O1 edits without the authors' deepstack features. QwenBridge Loader keeps them.")
+        warn("ComfyUI's own HiDream-O1 edits without the authors' deepstack features. QwenBridge Loader keeps them.")
     elif (tower := origin.checkpoint.architecture.tower) is None:
         raise QwenBridgeError(
             f"{origin.file_name} has no vision tower, so it takes no reference images. "
             "Remove them, or load hidream_o1_image_bf16.safetensors."
         )
     elif not tower.deepstack_blocks:
-        notify(
+        warn(
             f"{origin.file_name} lacks the deepstack weights, so it sees references less exactly than the authors' "
             "model. hidream_o1_image_bf16.safetensors should have them."
         )
@@ -127,7 +127,7 @@ def _check_vision(origin: Origin) -> None:
 
 def _mention_unknown_words(ids: Sequence[int]) -> None:
     if words := demo.unknown_words(ids, PromptTokenizer(HIDREAM_O1).decode):
-        notify(
+        warn(
             f'The demo does not know: {", ".join(words[:12])}. It draws "a COLOUR SHAPE on COLOUR" with '
             f"{', '.join(demo.COLOURS)} and {', '.join(demo.SHAPES)}."
         )

@@ -15,7 +15,7 @@ from ...encoders.prompt import PromptTokenizer
 from ...encoders.references import prepare_references
 from ...errors import QwenBridgeError
 from ...families import HIDREAM_O1, IMAGE_PAD_ID, MAX_PROMPT_TOKENS, TIMESTEP_ID
-from ...notices import notify
+from ...notices import warn
 
 USE_ITS_CLIP = "Encode the prompt with the CLIP of this model's loader, or of QwenBridge Tokenizer set to hidream_o1."
 
@@ -71,7 +71,7 @@ def read_contexts(conds: Sequence[Cond], width: int, height: int) -> list[Contex
             known[key] = Pictures(ours or _sized(images, width, height))
         references = known[key].references
         if (references.width, references.height) != (width, height):
-            notify(
+            warn(
                 f"The references were sized for {references.width} x {references.height}, and the picture is "
                 f"{width} x {height}. Use the latent of QwenBridge Images to keep the two in step."
             )

@@ -24,7 +24,8 @@ def _full_schedule(steps: int, tokens: int) -> torch.Tensor:
 _FULL = Recipe(
     name="hidream_o1_full",
     family=HIDREAM_O1,
-    official_name="hidream_o1_image",
+    words="full|base",
+    plain_name="hidreamo1(image)?",
     steps=50,
     cfg=5,
     schedule=_full_schedule,
@@ -34,7 +35,8 @@ _FULL = Recipe(
 _DEV = Recipe(
     name="hidream_o1_dev",
     family=HIDREAM_O1,
-    official_name="hidream_o1_image_dev",
+    words="dev(?!.* 2604)",
+    is_distilled=True,
     steps=28,
     cfg=1,
     schedule=Fixed(tuple(timestep / 1000 for timestep in _DEV_TIMESTEPS)),
@@ -46,5 +48,5 @@ _DEV = Recipe(
 RECIPES = (
     _FULL,
     _DEV,
-    replace(_DEV, name="hidream_o1_dev_2604", official_name="hidream_o1_image_dev_2604", noise_scale=8, noise_clip=8),
+    replace(_DEV, name="hidream_o1_dev_2604", words="dev.* 2604", noise_scale=8, noise_clip=8),
 )

@@ -11,7 +11,7 @@ from comfy.supported_models_base import BASE
 from ...bridge.family import Bridge, Cond, Footprint, Options
 from ...engine.step import Floats, Step
 from ...errors import refuse
-from ...notices import notify
+from ...notices import warn
 from .latent_format import QwenImage21Latent
 from .tensors import QwenImage21
 
@@ -56,7 +56,7 @@ class QwenImage21Bridge(Bridge):
 
     def check_options(self, conds: Sequence[Cond], options: Options) -> None:
         if (dtype := options.get(_CACHE_OPTIONS, {}).get("dtype", "default")) != "default":
-            notify(f"On MLX the prompt's cache stays in the model's precision, so its dtype {dtype} has no effect.")
+            warn(f"On MLX the prompt's cache stays in the model's precision, so its dtype {dtype} has no effect.")
         for cond in conds:
             if (method := cond.get("reference_latents_method") or "index") != "index":
                 refuse(f"The reference method {method}")

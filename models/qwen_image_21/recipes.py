@@ -20,12 +20,19 @@ def _schedule(steps: int, tokens: int) -> torch.Tensor:
 
 RECIPES = (
     Recipe(
-        name="qwen_image_21", family=QWEN_IMAGE_21, official_name="qwen_image_2_1", steps=40, cfg=1, schedule=_schedule
+        name="qwen_image_21",
+        family=QWEN_IMAGE_21,
+        words="base",
+        plain_name="qwenimage21",
+        steps=40,
+        cfg=1,
+        schedule=_schedule,
     ),
     Recipe(
         name="qwen_image_21_turbo",
         family=QWEN_IMAGE_21,
-        official_name="qwen_image_2_1_turbo",
+        words="turbo",
+        is_distilled=True,
         steps=8,
         cfg=1,
         schedule=Fixed((1, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568)),

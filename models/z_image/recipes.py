@@ -20,10 +20,14 @@ def _schedule(steps: int, tokens: int) -> torch.Tensor:
 _TURBO = Recipe(
     name="z_image_turbo",
     family=Z_IMAGE,
-    official_name="z_image_turbo",
+    words="turbo",
+    is_distilled=True,
     steps=8,
     cfg=1,
     schedule=_schedule,
     sampler="res_multistep",
 )
-RECIPES = (_TURBO, replace(_TURBO, name="z_image_base", official_name="z_image", steps=25, cfg=4))
+RECIPES = (
+    _TURBO,
+    replace(_TURBO, name="z_image_base", words="base", plain_name="zimage", is_distilled=False, steps=25, cfg=4),
+)

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.models import all_recipes
-from qwenbridge.sampling.recipes import choose_recipe
+from qwenbridge.sampling import names
+from qwenbridge.sampling.recipes import choose_recipe, mention_distilled_loras
 from support import calls
 from support.compare import relative_error
 from support.hidream_o1 import DATA
@@ -100,7 +101,98 @@ def test_auto_knows_the_official_names(file_name, recipe):
     )
 
 
-@pytest.mark.parametrize("file_name", ["my_mix.safetensors", "z_image_turbo_de_distilled.safetensors", None])
+def auto(family, stem, metadata=None):
+    return choose_recipe("auto", all_recipes().values(), family, f"{stem}.safetensors", metadata or {}).name
+
+
+@pytest.mark.parametrize(
+    ("stem", "recipe", "reason"),
+    [
+        ("z-image-turbo-fp8-e4m3fn", "z_image_turbo", 'name says "turbo"'),
+        ("z-image-turbo_fp8_scaled_e4m3fn_KJ", "z_image_turbo", 'name says "turbo"'),
+        ("cyberrealisticZImage_v20Turbo", "z_image_turbo", 'name says "turbo"'),
+        ("base\\zimageturbo_8steps", "z_image_turbo", 'name says "turbo"'),
+        ("z_image_base_bf16", "z_image_base", 'name says "base"'),
+        ("turbo/ZImage-fp8-e5m2 (2)", "z_image_base", "official name"),
+        ("Flux2-Klein-4B-w4a8", "flux2_klein_distilled", "official name"),
+        ("myKleinBase9B_v2", "flux2_klein_base", 'name says "base"'),
+        ("FLUX.2-klein-9B-KV-4bit", "flux2_klein_kv", 'name says "kv"'),
+        ("HiDream-O1-Image-Dev-2604-FP8", "hidream_o1_dev_2604", 'name says "dev 2604"'),
+        ("HiDream-O1-Full", "hidream_o1_full", 'name says "full"'),
+        ("QwenImage21Turbo_mix", "qwen_image_21_turbo", 'name says "turbo"'),
+    ],
+)
+def test_auto_takes_the_variant_that_a_name_says_and_says_why(stem, recipe, reason):
+    family = all_recipes()[recipe].family
+    assert auto(family, stem) == recipe
+    shown = calls.shown(auto, family, stem)
+    assert shown.startswith(f"recipe=auto chose {recipe}, because") and reason in shown
+
+
+def test_the_title_in_the_metadata_counts_where_the_name_says_nothing():
+    family, metadata = FAMILIES["z_image"], {"modelspec.title": "Z-Image Turbo"}
+    assert 'z_image_turbo, because the file\'s title in its metadata says "turbo"' in calls.shown(
+        auto, family, "mix", metadata
+    )
+    assert auto(family, "mix_base", metadata) == "z_image_base"
+    with pytest.raises(QwenBridgeError, match="cannot tell"):
+        auto(family, "mix_deturbo", metadata)
+
+
+@pytest.mark.parametrize("stem", ["flux-2-klein-4b-anime", "klein_base_turbo", "klein_4b_undistilled", "klein_base_kv"])
+def test_auto_does_not_take_a_klein_fine_tune_for_the_distilled_model(stem):
+    with pytest.raises(QwenBridgeError, match="cannot tell"):
+        auto(FAMILIES["flux2_klein"], stem)
+
+
+@given(st.lists(st.text("abcdefgh", min_size=2), min_size=1), st.sampled_from(["_", "-", " ", ".", ""]))
+def test_words_are_found_whatever_joins_them(words, separator):
+    assert names.words_of(separator.join(word.title() for word in words)) == " ".join(words)
+
+
+@given(st.text(), st.text(), st.sampled_from(list(FAMILIES.values())))
+def test_any_name_gives_one_of_the_familys_recipes_or_a_question(stem, title, family):
+    try:
+        assert all_recipes()[auto(family, stem, {"modelspec.title": title})].family is family
+    except QwenBridgeError as error:
+        assert "Set recipe to one of" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stem", "words"),
+    [
+        ("z_image_base", "Z-Image-Fun-Lora-Distill-8-Steps-2602", "distill"),
+        ("z_image_base", "fast/zimage-8-Steps-2602", "8 steps"),
+        ("qwen_image_21", "Qwen-Image-Lightning-4steps-V1.0", "lightning"),
+        ("flux2_klein_base", "klein4B_TurboLoRA", "turbo"),
+        ("flux2_klein_base", "klein_4step_r64", "4 step"),
+        ("hidream_o1_full", "hidream_o1_dev_lora_rank_64", "dev"),
+        ("z_image_turbo", "lightning_4steps", None),
+        ("z_image_base", "style_3000steps", None),
+        ("z_image_base", "style-v2-step00002000", None),
+        ("z_image_base", "style_for_de_turbo", None),
+        ("z_image_base", "turbo/turbocharger", None),
+    ],
+)
+def test_a_lora_for_few_steps_is_mentioned_under_a_base_recipe(recipe, stem, words):
+    recipes, name = all_recipes(), f"{stem}.safetensors"
+    shown = calls.shown(mention_distilled_loras, recipes[recipe], recipes.values(), [name])
+    assert f'{name} says "{words}", and {recipe} is a base recipe' in shown if words else not shown
+
+
+@pytest.mark.parametrize(
+    "file_name",
+    [
+        "my_mix.safetensors",
+        "z_image_turbo_de_distilled.safetensors",
+        "Z-Image-De-Turbo.safetensors",
+        "z_image_base_turbo_merge.safetensors",
+        "z_image_base_8steps.safetensors",
+        "z_image_database.safetensors",
+        "z_image_anime.safetensors",
+        None,
+    ],
+)
 def test_auto_does_not_guess(file_name):
     with pytest.raises(QwenBridgeError, match=r"cannot tell.*one of: z_image_turbo, z_image_base\."):
         choose_recipe("auto", all_recipes().values(), FAMILIES["z_image"], file_name, {})

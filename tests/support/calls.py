@@ -38,6 +38,13 @@ def shown(call, *arguments, **options):
     return "\n".join(given)
 
 
+def warned(call, *arguments, **options):
+    """Only the warnings among them."""
+    with notices.collect() as given:
+        call(*arguments, **options)
+    return "\n".join(text for text in given if isinstance(text, notices.Warned))
+
+
 def models_with_prompts(files):
     """A function from a family and an engine to its model and prompts. Both engines get the same prompts."""
     prompts = cache(lambda family: encode(load(files[family]).clip))

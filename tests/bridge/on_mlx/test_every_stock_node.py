@@ -156,6 +156,14 @@ def other_model(models, files):
     return load
 
 
+@pytest.mark.parametrize("node_type", ["ModelNoiseScale", "HiDreamO1PatchSeamSmoothing"])
+@pytest.mark.parametrize("model", [("flux2_klein", "mlx"), ("flux2_klein", "torch"), ("qwen_image_21", "mlx")])
+def test_a_node_that_needs_another_kind_of_schedule_says_so(bench, model, node_type):
+    with pytest.raises(AttributeError, match=r"needs a timestep multiplier.*Remove the node") as caught:
+        bench(*model).result(node_type)
+    assert isinstance(caught.value, QwenBridgeError)
+
+
 def test_a_trained_lora_is_refused_only_in_bypass_mode(bench):
     assert is_listed("LoraModelLoader", "z_image", {"bypass": True})
     assert is_refusal(attempt(bench("z_image"), "LoraModelLoader", bypass=True))
