@@ -84,6 +84,7 @@ class Family:
     token_side: int  # pixels per image token
     trained_sizes: tuple[tuple[int, int], ...]  # width, height; the first is the usual one
     reserve_bytes: int  # what quantize=auto leaves free beside the weights, for a picture of the usual size
+    reference_name: str | None = None  # of one among several, in a prompt; None where the authors describe it instead
     official_encoders: tuple[tuple[int, str], ...] = ()  # hidden width, file name
     official_vae: str | None = None  # None for a model that works on pixels
     vae_kind: str | None = None  # its VAE's folder in models/. Channels alone do not tell Wan's from Flux's
@@ -183,6 +184,7 @@ FLUX2_KLEIN = Family(
     padding_side="right",
     encoder=EncoderUse("Qwen3", layers=(9, 18, 27), padded_length=512),
     reference_rule="megapixel_cap",
+    reference_name="image {number}",
     latent_channels=128,
     latent_scale=16,
     token_side=16,
@@ -216,6 +218,7 @@ QWEN_IMAGE_21 = Family(
     padding_side="left",
     encoder=EncoderUse("Qwen3-VL", layers=(-1,), dropped_turns=1),
     reference_rule="common_area",
+    reference_name="<image{number}>",
     latent_channels=64,
     latent_scale=16,
     token_side=16,

@@ -6,10 +6,11 @@ import torch
 
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, TIMESTEP_ID, Family
-from ..notices import notify
+from ..notices import notify, warn
 from .clip_tokenizer import VISION_BLOCK, Tokens, encoder_sees_images, family_of, make_sequence, padded_length
 from .prepared import CONDITIONING_KEY, Prepared, Prompt, References
 from .prompt import Overflow, PromptTokenizer
+from .reference_names import check_named_images
 
 if TYPE_CHECKING:
     from comfy.sd import CLIP
@@ -43,6 +44,9 @@ def encode_prompts(
     # Both are tokenized first, so that a fault in the second is found before an encoder has run.
     positive, positive_ids = _tokenize(family, "prompt", prompt, image_tokens, overflow, raw)
     negative, negative_ids = _tokenize(family, "negative prompt", negative_prompt, image_tokens, overflow, raw)
+    image_count = len(references.pictures) - references.has_layout if references is not None else 0
+    for name, text in (("prompt", prompt), ("negative prompt", negative_prompt)):
+        check_named_images(family, text, image_count, name)
     trained = f" (trained on up to {family.trained_length:,})" if family.trained_length else ""
     notify(f"{family.title}: {len(positive.ids):,} tokens, negative {len(negative.ids):,}{trained}.")
 
@@ -75,7 +79,7 @@ def _tokenize(
     tokenizer = PromptTokenizer(family)
     prompt = tokenizer.encode(text, image_tokens=image_tokens, overflow=overflow, raw=raw, name=name)
     if family.encoder is None and prompt.ids[-1] != TIMESTEP_ID:
-        notify(f"The raw {name} does not end in <|boi_token|><|tms_token|>, which {family.title} needs to draw.")
+        warn(f"The raw {name} does not end in <|boi_token|><|tms_token|>, which {family.title} needs to draw.")
     if not image_tokens:
         return prompt, prompt.ids
     # Core's encoders grow each image from one entry, and a stock denoiser that reads ids inserts whole vision blocks.

@@ -5,7 +5,7 @@ import math
 from PIL import Image, ImageDraw, ImageOps
 
 from ..errors import QwenBridgeError
-from ..notices import notify
+from ..notices import warn
 from .layout import Box, Layout
 from .pixels import Size
 
@@ -40,11 +40,11 @@ def box_corners(box: Box, size: Size, number: int = 1) -> Corners:
     if x1 == x2 or y1 == y2:
         raise QwenBridgeError(f"{described} covers no area of a {width} x {height} picture. {_ORDER}")
     if 1 < largest < 2:
-        notify(f"{described} has a number over 1, so it is read as percent and is tiny. Keep fractions within 0 to 1.")
+        warn(f"{described} has a number over 1, so it is read as percent and is tiny. Keep fractions within 0 to 1.")
     if x1 > x2 or y1 > y2:
-        notify(f"{described} ends before it starts, so its ends were swapped. {_ORDER}")
+        warn(f"{described} ends before it starts, so its ends were swapped. {_ORDER}")
     if any(not 0 <= value <= side for value, side in zip(pixels, sides, strict=True)):
-        notify(f"{described} was cut to the {width} x {height} picture.")
+        warn(f"{described} was cut to the {width} x {height} picture.")
     return min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
 
 
@@ -55,7 +55,7 @@ def draw_layout(layout: Layout, size: Size) -> tuple[Image.Image, dict[int, Colo
     ranked = sorted(range(len(boxes)), key=lambda index: -areas[index])
     if left_out := sorted(ranked[DRAWN_BOXES:]):
         numbers = ", ".join(str(index + 1) for index in left_out)
-        notify(f"The model is shown only the {DRAWN_BOXES} largest boxes. Left out: {numbers}.")
+        warn(f"The model is shown only the {DRAWN_BOXES} largest boxes. Left out: {numbers}.")
     thickest = int(math.sqrt(size[0] * size[1]) * 0.05)
     thinning = max(1, thickest // DRAWN_BOXES)
     picture = Image.new("RGB", size)

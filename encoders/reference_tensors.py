@@ -13,7 +13,8 @@ from ..families import FAMILIES, MAX_PICTURE_SIDE, Family
 from ..notices import notify
 from .layout import Layout
 from .prepared import References
-from .references import prepare_references, reference_rule
+from .reference_names import reference_name
+from .references import prepare_references, reference_rule, without_transparency
 from .references_patch_budget import LayoutReferences
 
 if TYPE_CHECKING:
@@ -37,8 +38,7 @@ def encode_references(
             f"An image arrived with the shape {odd[0]}, not [batch, height, width, channels]. "
             "Check the node that made it; a mask needs Convert Mask to Image."
         )
-    images = [image for batch in batches for image in batch]
-    arrays = [image.detach().float().cpu().numpy() for image in images]
+    arrays = [image.detach().float().cpu().numpy() for batch in batches for image in batch]
     references = prepare_references(family, arrays, width=width, height=height, resolution=resolution, layout=layout)
     if max(references.width, references.height) > MAX_PICTURE_SIDE:
         raise QwenBridgeError(
@@ -52,7 +52,7 @@ def encode_references(
     elif isinstance(references, LayoutReferences):
         latents = [_as_image(source) for source in references.sources]
     else:
-        latents = [image[None, ..., :3].expand(-1, -1, -1, 3).float().clamp(0, 1) for image in images]
+        latents = [_as_rgb(without_transparency(array)) for array in arrays]
     return replace(references, latents=tuple(latents))
 
 
@@ -77,6 +77,11 @@ def _as_image(picture: NDArray[np.uint8]) -> torch.Tensor:
     return torch.tensor(picture)[None] / 255
 
 
+def _as_rgb(image: np.ndarray) -> torch.Tensor:
+    batch = _as_image(image) if image.dtype == np.uint8 else torch.from_numpy(image)[None]
+    return batch[..., :3].expand(-1, -1, -1, 3).clamp(0, 1)
+
+
 def _checked_vae(family: Family, vae: "VAE | None") -> "VAE":
     if vae is None:
         raise QwenBridgeError(
@@ -93,11 +98,18 @@ def _checked_vae(family: Family, vae: "VAE | None") -> "VAE":
 
 
 def _show_costs(references: References, images: Sequence[np.ndarray]) -> None:
-    token_area = FAMILIES[references.family].token_side ** 2
+    family = FAMILIES[references.family]
+    token_area = family.token_side**2
     width, height = references.width, references.height
     notify(f"Target: {width} x {height}, {width * height // token_area:,} tokens.")
     names = [f"Image {number}, {image.shape[1]} x {image.shape[0]}" for number, image in enumerate(images, 1)]
     for index, (name, picture) in enumerate(zip([*names, "Layout"], references.pictures, strict=False)):
         height, width = picture.shape[:2]
         in_prompt = f" and {references.vision.token_counts[index]:,} in the prompt" if references.vision else ""
-        notify(f"{name}: seen at {width} x {height}, {width * height // token_area:,} tokens{in_prompt}.")
+        wording = f" {_wording(family, index + 1, len(images))}" if index < len(images) else ""
+        notify(f"{name}: seen at {width} x {height}, {width * height // token_area:,} tokens{in_prompt}.{wording}")
+
+
+def _wording(family: Family, number: int, count: int) -> str:
+    name = reference_name(family, number, count)
+    return f"Call it: {name}" if name else "Call it by what it shows."

@@ -1,5 +1,6 @@
 """Reference images and the target's size, by each family's rule. Needs no ComfyUI or torch."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES, Family, get_family
-from ..notices import notify
+from ..notices import notify, warn
 from . import references_latent, references_patch_budget
 from .layout import Layout
-from .pixels import ImageLike, Size, checked_array
+from .pixels import ImageLike, Size, checked_array, to_pillow
 from .prepared import References
 
 DEFAULT_RESOLUTION = 1024
+_SAME_SHAPE = 0.02  # aspects this close differ by no more than rounding to whole patches makes them
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,23 @@ class Rule:
 def _patch_budget(request: _Request) -> References:
     family, images, target = request.family, request.images, request.target
     if request.resolution != DEFAULT_RESOLUTION:
-        notify(f"{family.title} sizes its references by the target, so resolution has no effect.")
+        warn(f"{family.title} sizes its references by the target, so resolution has no effect.")
     if target is None and (len(images) > 1 or request.layout is not None):
         target = nearest_trained_size(family, images[0].shape[1], images[0].shape[0])
+        _mention_new_shape(family, (images[0].shape[1], images[0].shape[0]), target)
     return references_patch_budget.prepare(family.name, images, target, request.layout)
+
+
+def _mention_new_shape(family: Family, first: Size, target: Size) -> None:
+    if math.isclose(first[0] / first[1], target[0] / target[1], rel_tol=_SAME_SHAPE):
+        return
+    width, height = references_patch_budget.patch_copy_size(first, references_patch_budget.OWN_ASPECT_SIDE)
+    example = f" to {width} and {height}" if max(width, height) <= MAX_PICTURE_SIDE else ""
+    warn(
+        f"The shape changes: image 1 is {first[0]} x {first[1]}, and the new picture {target[0]} x {target[1]}. With "
+        f"several images or a layout, {family.title} takes a trained size. To keep the shape, set width and "
+        f"height{example}."
+    )
 
 
 def _megapixel_cap(request: _Request) -> References:
@@ -108,8 +123,14 @@ def prepare_references(
     arrays = [checked_array(image, number) for number, image in enumerate(images, 1)]
     for number, image in enumerate(arrays, 1):
         if not rule.keeps_alpha and _has_transparency(image):
-            notify(f"{family.title} reads no transparency, so it sees image {number} as if it were opaque.")
+            notify(f"{family.title} reads no transparency, so it sees image {number} over white.")
+            arrays[number - 1] = without_transparency(image)
     return rule.prepare(_Request(family, arrays, target, resolution, layout))
+
+
+def without_transparency(image: np.ndarray) -> np.ndarray:
+    """Over white and in uint8 if any of it is transparent, and else as it is."""
+    return np.array(references_latent.over_white(to_pillow(image, "RGBA"))) if _has_transparency(image) else image
 
 
 def _has_transparency(image: np.ndarray) -> bool:

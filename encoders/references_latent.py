@@ -8,7 +8,7 @@ from PIL import Image
 
 from ..errors import QwenBridgeError
 from ..families import MAX_PICTURE_SIDE, MAX_REFERENCE_ASPECT, Family
-from ..notices import notify
+from ..notices import warn
 from .image_processor import ImageProcessor
 from .pixels import Size, crop_centre, to_pillow
 from .prepared import References
@@ -40,7 +40,7 @@ def _capped(family: Family, image: np.ndarray, resolution: int, number: int) -> 
         )
     _check_area(cropped, number)
     if min(width, height) < _SHORTEST_SIDE or max(width, height) > _LONGEST_ASPECT * min(width, height):
-        notify(
+        warn(
             f"Image {number} is {width} x {height}. {family.title} is meant for sides of {_SHORTEST_SIDE} "
             f"or more and shapes up to {_LONGEST_ASPECT}:1, so it may follow this one poorly."
         )

@@ -2,13 +2,14 @@
 
 import torch
 from comfy.sd import CLIP, VAE
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from ..encoders.clip_tokenizer import family_of
 from ..encoders.layout import Layout
 from ..encoders.reference_tensors import empty_latent, encode_references, previews
 from ..encoders.references import DEFAULT_RESOLUTION, reference_rule
 from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES
+from ..notices import warn
 from . import family_titles
 from .base import CATEGORY, LayoutSocket, Node, ReferencesSocket
 
@@ -29,7 +30,7 @@ class Images(Node):
             display_name="QwenBridge Images",
             category=CATEGORY,
             description="Sizes images for editing as the model's authors do, makes a canvas to match, "
-            "and shows what each image costs in tokens.",
+            "and shows each image as the model gets it, its name in a prompt and its cost in tokens.",
             has_intermediate_output=True,
             inputs=[
                 io.Clip.Input("clip", tooltip="The CLIP that also goes to QwenBridge Encode. It tells the family."),
@@ -75,8 +76,22 @@ class Images(Node):
         vae: VAE | None = None,
         layout: Layout | None = None,
     ) -> io.NodeOutput:
-        batches = [batch for name in IMAGE_NAMES if (batch := images.get(name)) is not None]
+        connected = {name: batch for name in IMAGE_NAMES if (batch := images.get(name)) is not None}
+        batches = list(connected.values())
         references = encode_references(
             family_of(clip), batches, vae, width=width, height=height, resolution=resolution, layout=layout
         )
-        return io.NodeOutput(references, empty_latent(references, batch_size), previews(references))
+        _mention_renumbering(connected)
+        pictures = previews(references)
+        shown = [file for picture in pictures for file in ui.PreviewImage(picture).values]  # their sizes differ
+        return io.NodeOutput(references, empty_latent(references, batch_size), pictures, ui={"images": shown})
+
+
+def _mention_renumbering(connected: dict[str, torch.Tensor]) -> None:
+    moved, number = [], 1
+    for name, batch in connected.items():
+        if len(batch) and name != f"image_{number}":
+            moved.append(f"{name} is image {number}")
+        number += len(batch)
+    if moved:
+        warn(f"An input is empty, bypassed or a batch, so {', '.join(moved)}. Use these numbers in the prompt.")

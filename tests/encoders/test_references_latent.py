@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwenbridge import prepare_references
+from support.editing import on_white
 from support.processors import picture, pillow, qwen3_vl_processor
 
 
@@ -43,16 +44,20 @@ def test_klein_gives_its_vae_diffusers_pixels(size, channels):
     pipeline.transformer = SimpleNamespace(config=SimpleNamespace(in_channels=128))
     pipeline.vae = SimpleNamespace(dtype=torch.float32)
     image = picture(*size, channels)
-    call = {"image": pillow(image), "prompt_embeds": torch.zeros(1, 1, 1), "guidance_scale": 1}
+    opaque = on_white(image) if channels == 4 else image  # diffusers would drop the alpha
+    call = {"image": pillow(opaque), "prompt_embeds": torch.zeros(1, 1, 1), "guidance_scale": 1}
     (expected,) = given_to(pipeline, "prepare_image_latents", **call)[1]["images"]
     references = prepare_references("flux2_klein", [image / np.float32(255)])
     np.testing.assert_array_equal(references.pictures[0], as_bytes(expected))
     assert (references.height, references.width) == expected.shape[2:]
 
 
-def test_klein_drops_alpha_before_it_shrinks():
+@pytest.mark.parametrize("family", ["flux2_klein", "hidream_o1"])
+def test_a_family_without_alpha_sees_the_picture_over_white_before_it_shrinks(family):
     image = picture(1100, 1000, 4)
-    with_alpha, without = (prepare_references("flux2_klein", [each]).pictures[0] for each in (image, image[..., :3]))
+    with_alpha, without = (
+        prepare_references(family, [each], width=256, height=256).pictures[0] for each in (image, on_white(image))
+    )
     np.testing.assert_array_equal(with_alpha, without)
 
 

@@ -1,5 +1,7 @@
 """QwenBridge Images and Layout through the server, and their references in stock models."""
 
+import re
+
 import nodes
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from qwenbridge.models.hidream_o1 import denoiser as hidream_o1
 from qwenbridge.nodes.images import Images
 from support import calls
 from support.compare import relative_error
-from support.editing import images_node
+from support.editing import images_node, on_white
 from support.files import encode, sample
 from support.graph import Graph
 from support.processors import as_image, picture
@@ -33,9 +35,15 @@ def start(server, files, family, **changes):
 
 
 def previewed(graph, images):
-    """Run the graph, and return what a stock Preview Image shows of the node's previews."""
+    """Run the graph, and return what a stock Preview Image shows of the node's previews. The node shows the same."""
     preview = graph.add("PreviewImage", images=images[2])
-    return [np.array(Image.open(graph.server.saved_file(entry))) for entry in graph.run()[preview.id]["images"]]
+    outputs = graph.run()
+    connected, on_the_node = (
+        [np.array(Image.open(graph.server.saved_file(entry))) for entry in outputs[node.id]["images"]]
+        for node in (preview, images)
+    )
+    assert_same_pictures(on_the_node, connected)
+    return connected
 
 
 def assert_same_pictures(actual, expected):
@@ -46,9 +54,17 @@ def assert_same_pictures(actual, expected):
 @pytest.mark.parametrize(
     ("family", "latent_shape", "cost"),
     [
-        ("hidream_o1", (2, 3, 96, 128), "Image 3, 90 x 40: seen at 96 x 32, 3 tokens and 120 in the prompt."),
-        ("flux2_klein", (2, 128, 6, 8), "Image 3, 90 x 40: seen at 80 x 32, 10 tokens."),
-        ("qwen_image_21", (2, 64, 6, 8), "Image 3, 90 x 40: seen at 96 x 32, 12 tokens and 70 in the prompt."),
+        (
+            "hidream_o1",
+            (2, 3, 96, 128),
+            "Image 3, 90 x 40: seen at 96 x 32, 3 tokens and 120 in the prompt. Call it by what",
+        ),
+        ("flux2_klein", (2, 128, 6, 8), "Image 3, 90 x 40: seen at 80 x 32, 10 tokens. Call it: image 3"),
+        (
+            "qwen_image_21",
+            (2, 64, 6, 8),
+            "Image 3, 90 x 40: seen at 96 x 32, 12 tokens and 70 in the prompt. Call it: <image3>",
+        ),
     ],
 )
 def test_a_grey_batch_and_an_rgba_image_give_canvas_previews_and_costs(server, files, family, latent_shape, cost):
@@ -80,6 +96,41 @@ def test_a_layout_is_shown_and_drawn(server):
     assert_same_pictures(previewed(graph, images), expected.pictures)
     assert "Box 2: left 0.5, right 0.95, top 0.05, bottom 0.95." in graph.shown(layout)
     assert "Layout: seen at 128 x 128" in graph.shown(images)
+
+
+def test_a_bypassed_input_renumbers_the_rest_and_the_prompt_that_names_the_last_is_warned_of(server, files):
+    graph, loader = start(server, files, "flux2_klein", engine="torch")
+    images = images_node(graph, loader[1], [picture(64, 64)] * 3, loader[2])
+    del graph.workflow[images.id]["inputs"]["images.image_2"]
+    text = encode(graph, loader[1], "the hat from image 3 on the cat from image 1", references=images[0])
+    graph.add("PreviewAny", source=text[2])
+    graph.run()
+    assert "so image_3 is image 2. Use these numbers" in graph.shown(images)
+    assert "The prompt names image 3, but the images are 1 to 2." in graph.shown(text)
+    assert "names image 1" not in graph.shown(text)
+
+
+def test_a_batch_renumbers_the_inputs_after_it_and_a_layout_has_no_number():
+    clip, pair = passthrough_clip(HIDREAM_O1), torch.zeros(2, 32, 32, 3)
+    inputs = SMALL | {"batch_size": 1}
+    assert "image_2 is image 3" in calls.shown(Images.run, clip, {"image_1": pair, "image_2": pair}, **inputs)
+    assert "is image" not in calls.shown(Images.run, clip, {"image_1": pair[:1], "image_2": pair}, **inputs)
+    references = references_of(clip, ONE * 2, width=256, height=256, layout=parse_layout(TWO_BOXES))
+    assert "the images are 1 to 2" in calls.shown(calls.encode, clip, "image 3", references=references)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "changes", "warning"),
+    [
+        ([(108, 234), (8, 8)], {}, "image 1 is 108 x 234, and the new picture 1312 x 3104.*to 1376 and 3008"),
+        ([(108, 234), (8, 8)], {"width": 64, "height": 128}, None),
+        ([(108, 234)], {}, None),
+        ([(160, 90), (8, 8)], {}, None),
+    ],
+)
+def test_hidream_o1_says_when_it_changes_the_shape(sizes, changes, warning):
+    shown = calls.shown(prepare_references, "hidream_o1", [picture(*size) for size in sizes], **changes)
+    assert re.search(warning, shown) if warning else not shown
 
 
 def test_a_slight_overshoot_is_clipped_with_a_notice(server, files):
@@ -188,6 +239,11 @@ def test_cores_hidream_o1_gets_from_our_references_what_its_own_node_gives_it():
     stock = HiDreamO1ReferenceImages.execute(positive=positive, negative=negative, images=images)
     for index in (0, 1):
         torch.testing.assert_close(cores_inputs(ours[index], 128, 96), cores_inputs(stock[index], 128, 96))
+
+
+def test_cores_hidream_o1_gets_a_transparent_picture_over_white():
+    (latent,) = references_of(passthrough_clip(HIDREAM_O1), [picture(40, 30, 4)]).latents
+    np.testing.assert_array_equal(latent, as_image(on_white(picture(40, 30, 4))))
 
 
 def test_cores_hidream_o1_gets_the_bordered_images_and_the_layout_picture():

@@ -1,6 +1,13 @@
-"""The Images node in a graph."""
+"""The Images node in a graph, and what it should make of transparency."""
+
+import numpy as np
 
 from support.processors import as_image
+
+
+def on_white(rgba):
+    alpha = rgba[..., 3:] / 255
+    return np.rint(rgba[..., :3] * alpha + 255 * (1 - alpha)).astype(np.uint8)
 
 
 def images_node(graph, clip, pictures, vae=None, **changes):
