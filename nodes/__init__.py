@@ -14,7 +14,9 @@ from .layout import LayoutBoxes
 from .loader import Loader
 from .lora import Lora
 from .model_loader import ModelLoader
+from .paste import Paste
 from .sampler import Sampler
+from .template_order import sort_our_templates
 from .text_encoder_loader import TextEncoderLoader
 from .tokenizer import Tokenizer
 from .vae_loader import VaeLoader
@@ -30,6 +32,7 @@ NODES: list[type[io.ComfyNode]] = [
     Images,
     LayoutBoxes,
     Sampler,
+    Paste,
     Inspect,
     Enhance,
 ]
@@ -40,6 +43,8 @@ class QwenBridgeExtension(ComfyExtension):
         notices.listeners.append(lambda text: send_from_running_node("qwenbridge.notice", text=text))
         if server := getattr(PromptServer, "instance", None):
             install_switch(server)
+            if not server.app.frozen:  # as it is when a pack is loaded into a running server
+                server.app.middlewares.append(sort_our_templates)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return NODES

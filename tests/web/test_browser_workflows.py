@@ -1,6 +1,7 @@
 """The workflows in a real browser: those that ship, and those that earlier releases shipped."""
 
 import json
+import re
 from itertools import combinations
 
 import numpy as np
@@ -13,14 +14,22 @@ from templates.canvas import api_format
 from templates.definitions import PICTURE, WORKFLOWS
 
 from support import tiny
-from support.browser import WINDOW, open_canvas
+from support.browser import RENDERERS, WINDOW, open_canvas
 from support.shapes import describe
 
 FOLDER = REPOSITORY / "workflows"
 FAMILY_BY_FILE = {"hidream": "hidream_o1", "z_image": "z_image", "flux-2": "flux2_klein", "qwen": "qwen_image_21"}
 LORA = "tiny/canvas_lora.safetensors"
 # So little work that a CPU is done at once.
-QUICK = {"width": 64, "height": 64, "resolution": 64, "steps": 1, "max_tokens": 8, "lora_name": LORA}
+QUICK = {
+    "width": 64,
+    "height": 64,
+    "resolution": 64,
+    "megapixels": 0.01,
+    "steps": 1,
+    "max_tokens": 8,
+    "lora_name": LORA,
+}
 
 
 def read(path):
@@ -66,7 +75,7 @@ def assert_tidy(canvas):
     assert not canvas.page.evaluate("app.canvas.low_quality"), "At this zoom the canvas stops drawing text."
 
 
-def test_templates_lists_every_workflow_and_the_demo_runs_untouched(canvas):
+def test_templates_lists_every_workflow_and_the_first_is_a_demo_that_runs_untouched(canvas):
     page = canvas.page
     canvas.look("classic")
     page.locator(".templates-tab-button").click()
@@ -76,7 +85,7 @@ def test_templates_lists_every_workflow_and_the_demo_runs_untouched(canvas):
         card.evaluate("card => card.scrollIntoView()")  # thumbnails load on sight
         expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
     with canvas.loading():
-        page.get_by_test_id("template-workflow-QwenBridge - demo").click()
+        page.get_by_test_id(re.compile("^template-workflow-")).first.click()
     expect(page.get_by_text("View details")).to_have_count(0)
 
     sent = canvas.prompt()
@@ -97,10 +106,33 @@ def test_a_dropped_workflow_is_its_definition_runs_and_stays_tidy(canvas, server
     assert canvas.prompt() == api_format(workflow, server.get("/object_info"))
     run_with_tiny_files(canvas, files)
     expect(canvas.shown("p").first).to_be_visible()
+    # The Images node shows each of its inputs but the CLIP and the VAE: the pictures and the layout.
+    images = {number: node for node, number in workflow.ids.items() if node.type == "QwenBridgeImages"}
+    counts = {number: len(node.inputs.keys() - {"clip", "vae", "resolution"}) for number, node in images.items()}
+    for drawn in counts.items():
+        canvas.page.wait_for_function("([id, count]) => app.graph.getNodeById(id).imgs?.length === count", arg=drawn)
     assert_tidy(canvas)
     canvas.look("Nodes 2.0")
     expect(canvas.page.locator(".lg-node")).to_have_count(len(workflow.ids) + 1)
+    for number, count in counts.items():
+        expect(canvas.page.locator(f'.lg-node[data-node-id="{number}"] img:visible')).to_have_count(count)
+        canvas.page.locator(f'.lg-node[data-node-id="{number}"] img').evaluate_all(
+            "images => Promise.all(images.map(image => image.decode()))"
+        )
     assert_tidy(canvas)
+
+
+@pytest.mark.parametrize("renderer", RENDERERS)
+def test_the_inpaint_note_names_the_mask_editor_as_the_menu_does(canvas, renderer):
+    (workflow,) = (each for each in WORKFLOWS if each.name == "Z-Image - inpaint")
+    canvas.look(renderer)
+    canvas.drop(FOLDER / f"{workflow.name}.json")
+    canvas.page.wait_for_function("app.graph.findNodesByType('LoadImage')[0].imgs?.length")
+    left, top, right, _ = dict(canvas.boxes())["LoadImage"]
+    canvas.page.mouse.click((left + right) / 2, top + 8, button="right")
+    item = canvas.page.get_by_text(re.compile("^Open in Mask")).locator("visible=true").first.inner_text()
+    canvas.page.mouse.click(300, 880)
+    assert f'"{item}"' in workflow.note
 
 
 def test_missing_models_can_be_downloaded_from_the_canvas(canvas):
@@ -113,18 +145,21 @@ def test_missing_models_can_be_downloaded_from_the_canvas(canvas):
 
 def test_the_workflows_of_every_release_still_load_and_run(canvas, server, files, tmp_path):
     schemas = server.get("/object_info")
-    proved = [{"canvas": read(FOLDER / f"{each.name}.json"), "api": api_format(each, schemas)} for each in WORKFLOWS]
+    # What ships has been loaded and run above. The first is loaded and run regardless, to prove this test.
+    loaded = [read(FOLDER / f"{each.name}.json") for each in WORKFLOWS]
+    have_run = [api_format(each, schemas) for each in WORKFLOWS]
     frozen = sorted((REPOSITORY / "tests" / "frozen").glob("*/*.workflow.json"))
     assert frozen
     canvas.look("classic")
     for path in frozen:
-        # One that still ships as it was has been run above. The first is run regardless, to prove this test.
-        if (release := read(path)) in proved and path != frozen[0]:
+        if (release := read(path))["canvas"] in loaded and path != frozen[0]:
             continue
+        loaded.append(release["canvas"])
         (tmp_path / path.name).write_text(json.dumps(release["canvas"]))
         canvas.drop(tmp_path / path.name)
         now = canvas.prompt()
         assert now.keys() == release["api"].keys(), path
         assert all(node["inputs"].items() <= now[number]["inputs"].items() for number, node in release["api"].items())
-        run_with_tiny_files(canvas, files)
-        proved.append(release)
+        if now not in have_run or path == frozen[0]:
+            have_run.append(now)
+            run_with_tiny_files(canvas, files)

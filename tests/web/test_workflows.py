@@ -2,7 +2,7 @@
 
 import copy
 import json
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import pytest
 from comfy_server import REPOSITORY
@@ -79,6 +79,19 @@ def test_a_familys_workflows_use_files_that_belong_together_and_need_no_recipe(f
 
 def test_the_demos_note_lists_its_words():
     assert all(word in WORKFLOWS[0].note for word in (*demo.COLOURS, *demo.SHAPES))
+
+
+def test_the_demo_is_listed_first(server):
+    ((first, second, *others),) = server.get("/api/workflow_templates").values()
+    assert [first, second] == [workflow.name for workflow in WORKFLOWS[:2]]
+    assert others == sorted((workflow.name for workflow in WORKFLOWS[2:]), key=str.casefold)
+
+
+@each_workflow
+def test_columns_leave_room_for_the_links_between_them(workflow):
+    *nodes, _ = committed(workflow)["nodes"]
+    columns = sorted({(node["pos"][0], node["pos"][0] + node["size"][0]) for node in nodes})
+    assert min(left - right for (_, right), (left, _) in pairwise(columns)) >= 80
 
 
 def test_no_two_workflows_share_an_id():

@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 from .downloads import DOWNLOADS
 
 Json = dict[str, Any]
+Box = tuple[int, int, int, int]  # x, y, width, height
 
-GAP, TITLE_HEIGHT, NOTE_HEIGHT = 30, 30, 130
+# The largest workflow that the canvas still draws with its text when it is fitted to a window of 1440 x 900.
+ROOM = (1850, 1090)
+GAP, TITLE_HEIGHT = 24, 30  # between the nodes of a column
+WIDEST_GAP = 150  # between columns, which share out the room that is left
+# Each column between the first and the last lies this much lower than the next, so the loader's links pass above it.
+STAIR = 85
+NOTE_HEIGHT, NARROW_NOTE_HEIGHT = 125, 240
 WIDGET_TYPES = ("COMBO", "STRING", "INT", "FLOAT", "BOOLEAN")
 GROWING = "COMFY_AUTOGROW_V3"
 
@@ -18,19 +25,22 @@ USUAL_SIZE = (340, 300)
 SIZES = {
     "QwenBridgeLoader": (400, 420),
     "QwenBridgeTokenizer": (280, 90),
-    "QwenBridgeLora": (300, 260),
-    "QwenBridgeEncode": (340, 380),
-    "QwenBridgeEnhance": (360, 660),
-    "QwenBridgeImages": (280, 450),
+    "QwenBridgeLora": (280, 260),
+    "QwenBridgeEncode": (290, 380),
+    "QwenBridgeEnhance": (300, 700),
+    "QwenBridgeImages": (280, 670),
     "QwenBridgeLayout": (280, 200),
-    "QwenBridgeSampler": (290, 580),
+    "QwenBridgeSampler": (280, 620),
+    "QwenBridgePaste": (260, 220),
     "QwenBridgeInspect": (560, 380),
-    "EmptyLatentImage": (340, 140),
-    "LoadImage": (280, 320),
-    "VAEEncode": (340, 80),
-    "VAEDecode": (320, 80),
-    "SetLatentNoiseMask": (340, 80),
-    "SaveImage": (320, 440),
+    "EmptyLatentImage": (280, 140),
+    "LoadImage": (280, 300),
+    "JoinImageWithAlpha": (240, 70),
+    "ImageScaleToTotalPixels": (280, 150),
+    "VAEEncode": (240, 80),
+    "VAEDecode": (240, 80),
+    "SetLatentNoiseMask": (240, 80),
+    "SaveImage": (260, 400),
 }
 
 
@@ -57,6 +67,7 @@ class Workflow:
     symbol: str  # on the thumbnail
     note: str  # Markdown
     columns: Sequence[Sequence[Node]]
+    note_from: int = 0  # the first column that the note lies above; those before it get the full height
 
     @property
     def name(self) -> str:
@@ -93,7 +104,7 @@ def api_format(workflow: Workflow, schemas: Json) -> Json:
 
 def canvas_format(workflow: Workflow, schemas: Json) -> Json:
     """What a user drops on the canvas. `schemas` is the server's /object_info."""
-    ids, boxes = workflow.ids, _boxes(workflow)
+    ids, (boxes, note_box) = workflow.ids, _boxes(workflow)
     nodes = {node: _node(node, number, boxes[node], schemas) for node, number in ids.items()}
     links: list[list[object]] = []
     for node, entry in nodes.items():
@@ -105,8 +116,7 @@ def canvas_format(workflow: Workflow, schemas: Json) -> Json:
                 socket["link"] = len(links) + 1
                 output["links"].append(socket["link"])
                 links.append([socket["link"], ids[link.source], link.output, ids[node], slot, socket["type"]])
-    note_width = max(x + width for x, _, width, _ in boxes.values())
-    note = _entry("MarkdownNote", len(ids) + 1, (0, 0, note_width, NOTE_HEIGHT))
+    note = _entry("MarkdownNote", len(ids) + 1, note_box)
     note |= {"title": workflow.name, "widgets_values": [workflow.note]}
     return {
         "id": str(uuid.uuid5(uuid.NAMESPACE_OID, f"qwenbridge {workflow.name}")),
@@ -120,18 +130,24 @@ def canvas_format(workflow: Workflow, schemas: Json) -> Json:
     }
 
 
-def _boxes(workflow: Workflow) -> dict[Node, tuple[int, int, int, int]]:
-    """x, y, width and height of each node. The note lies above them."""
-    boxes, x = {}, 0
-    for column in workflow.columns:
-        y = NOTE_HEIGHT + GAP + TITLE_HEIGHT
-        width = max(SIZES.get(node.type, USUAL_SIZE)[0] for node in column)
-        for node in column:
-            height = SIZES.get(node.type, USUAL_SIZE)[1]
-            boxes[node] = (x, y, width, height)
-            y += height + GAP + TITLE_HEIGHT
-        x += width + GAP
-    return boxes
+def _boxes(workflow: Workflow) -> tuple[dict[Node, Box], Box]:
+    """Where each node lies, and the note above them."""
+    sizes = [[SIZES.get(node.type, USUAL_SIZE) for node in column] for column in workflow.columns]
+    widths = [max(width for width, _ in column) for column in sizes]
+    last, spacing = len(widths) - 1, GAP + TITLE_HEIGHT
+    gap = min(WIDEST_GAP, (ROOM[0] - sum(widths)) // last)
+    lefts = [sum(widths[:index]) + gap * index for index in range(len(widths))]
+    note_width = lefts[last] + widths[last] - lefts[workflow.note_from]
+    note = (lefts[workflow.note_from], 0, note_width, NARROW_NOTE_HEIGHT if workflow.note_from else NOTE_HEIGHT)
+    boxes = {}
+    for index, column in enumerate(workflow.columns):
+        y = note[3] + spacing if index >= workflow.note_from else 0
+        spare = ROOM[1] - y - sum(height + spacing for _, height in sizes[index]) + spacing
+        y += max(0, min(STAIR * (last - index), spare)) if index else 0
+        for node, (_, height) in zip(column, sizes[index], strict=True):
+            boxes[node] = (lefts[index], y, widths[index], height)
+            y += height + spacing
+    return boxes, note
 
 
 def _entry(node_type: str, number: int, box: Sequence[int]) -> Json:

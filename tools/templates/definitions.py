@@ -22,10 +22,13 @@ class Model:
     files: tuple[str, ...]  # the model, then its text encoder and VAE
     side: int = 1024
     remark: str = ""
+    vae_channels: str = "rgb"  # many nodes fail on a fourth
+    edits: bool = True  # whether it takes references
+    several: str = ""  # what to know about an edit with several references
 
     def loader(self) -> Node:
         names = dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
-        return Node("QwenBridgeLoader", names, vae_channels="rgb")
+        return Node("QwenBridgeLoader", names, vae_channels=self.vae_channels)
 
     def canvas(self) -> Node:
         return Node("EmptyLatentImage", width=self.side, height=self.side)
@@ -40,9 +43,17 @@ class Model:
 DEMO = Model("QwenBridge", ("built-in demo (shapes)",), side=128)
 HIDREAM_DEV = Model("HiDream-O1", ("hidream_o1_image_dev_fp8_scaled.safetensors",), side=2048)
 # The full file, because the fp8 ones seem to lack the deepstack weights that references pass through.
-HIDREAM_FULL = replace(HIDREAM_DEV, files=("hidream_o1_image_bf16.safetensors",))
-Z_IMAGE = Model("Z-Image", ("z_image_turbo_bf16.safetensors", "qwen_3_4b.safetensors", "ae.safetensors"))
-KLEIN = Model("FLUX.2 klein", ("flux-2-klein-4b.safetensors", "qwen_3_4b.safetensors", "flux2-vae.safetensors"))
+HIDREAM_FULL = replace(
+    HIDREAM_DEV,
+    files=("hidream_o1_image_bf16.safetensors",),
+    several="describe what each shows; the result then takes the nearest shape that the model was trained on",
+)
+Z_IMAGE = Model("Z-Image", ("z_image_turbo_bf16.safetensors", "qwen_3_4b.safetensors", "ae.safetensors"), edits=False)
+KLEIN = Model(
+    "FLUX.2 klein",
+    ("flux-2-klein-4b.safetensors", "qwen_3_4b.safetensors", "flux2-vae.safetensors"),
+    several="call them image 1 and image 2",
+)
 QWEN = Model(
     "Qwen-Image 2.1",
     (
@@ -51,6 +62,7 @@ QWEN = Model(
         "qwen_image_2.1_vae_bf16.safetensors",
     ),
     remark="Without Apple Silicon, this model needs ComfyUI 0.37.0 or newer.",
+    several="call them &lt;image1&gt; and &lt;image2&gt;",  # Nodes 2.0 draws a note's code spans illegibly
 )
 
 SCENE = (
@@ -103,25 +115,45 @@ def inspect() -> Workflow:
     return Workflow("QwenBridge", "inspect a prompt", "tokens", _note(advice), [[tokenizer], [text], [report]])
 
 
-def edit(model: Model) -> Workflow:
-    loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
+def _picture_with_alpha() -> list[Node]:
+    """Load Image gives a picture's transparency as a mask. One of zeros, at any size, is joined as opaque."""
+    picture = Node("LoadImage", image=PICTURE)
+    return [picture, Node("JoinImageWithAlpha", image=picture[0], alpha=picture[1])]
+
+
+def _editing(model: Model, task: str, symbol: str, prompt: str, advice: str) -> Workflow:
+    loader, (picture, joined) = model.loader(), _picture_with_alpha()
     vae = {"vae": loader[2]} if len(model.files) > 1 else {}
-    images = Node("QwenBridgeImages", {"images.image_1": picture[0], **vae}, clip=loader[1])
-    prompt = "Turn the scene into a snowy night. Keep the subject, the pose and the framing as they are."
+    images = Node("QwenBridgeImages", {"images.image_1": joined[0], **vae}, clip=loader[1])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
     sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
+    columns = [loader, picture, joined], [images], [text], [sampler], _saving(sampler, loader)
+    return model.workflow(task, symbol, advice, *columns)
+
+
+def edit(model: Model) -> Workflow:
+    prompt = "Turn the scene into a snowy night. Keep the subject, the pose and the framing as they are."
     advice = (
-        "Load a picture, say what should change and what should stay, and press Run. With width and height "
-        "at 0, the result keeps your picture's shape. For more references, connect another Load Image."
+        "Load a picture, say what should change and what should stay, and press Run. With one picture, and width and "
+        "height at 0, the result keeps its shape. For more pictures, copy Load Image with Join Image with Alpha, "
+        f"and {model.several}."
     )
-    columns = [loader, picture], [images], [text], [sampler], _saving(sampler, loader)
-    return model.workflow("edit", "edit", advice, *columns)
+    return _editing(model, "edit", "edit", prompt, advice)
+
+
+def remove_background(model: Model) -> Workflow:
+    prompt = "Keep only the subject, unchanged, and make the background transparent. The image has an alpha channel."
+    advice = (
+        "Load a picture and press Run to get its subject as a transparent PNG. If there are several, say which to "
+        "keep. The model redraws the picture. Leave vae_channels at rgba: with rgb, the background comes out white."
+    )
+    return _editing(replace(model, vae_channels="rgba"), "remove background", "cut out", prompt, advice)
 
 
 def layout(model: Model) -> Workflow:
     loader, boxes = model.loader(), Node("QwenBridgeLayout")
-    first, second = Node("LoadImage", image=PICTURE), Node("LoadImage", image=PICTURE)
-    pictures = {"images.image_1": first[0], "images.image_2": second[0]}
+    first, second = _picture_with_alpha(), _picture_with_alpha()
+    pictures = {"images.image_1": first[1][0], "images.image_2": second[1][0]}
     images = Node("QwenBridgeImages", pictures, clip=loader[1], layout=boxes[0])
     prompt = "The two of them stand side by side in a sunny garden, smiling at the camera."
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
@@ -130,21 +162,39 @@ def layout(model: Model) -> Workflow:
         "Load a picture of each subject, describe the scene, and press Run. The layout has a box for each picture, "
         "in their order: [left, right, top, bottom], as fractions of the result."
     )
-    columns = [first, second], [loader, boxes], [images, text], [sampler], _saving(sampler, loader)
-    return model.workflow("references with layout", "layout", advice, *columns)
+    columns = (
+        [first[0], second[0]],
+        [loader, first[1], second[1], boxes],
+        [images, text],
+        [sampler],
+        _saving(sampler, loader),
+    )
+    return replace(model.workflow("references with layout", "layout", advice, *columns), note_from=3)
 
 
 def inpaint(model: Model) -> Workflow:
+    """A model that edits also gets the picture as its reference, as in diffusers' inpainting for FLUX.2 klein."""
     loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
-    text = Node("QwenBridgeEncode", clip=loader[1], prompt="A figure in a wide straw hat, standing in a meadow.")
-    latent = Node("VAEEncode", pixels=picture[0], vae=loader[2])
+    # To sides that no later node crops, so that the mask and the result still lie on the original.
+    scaled = Node("ImageScaleToTotalPixels", image=picture[0], upscale_method="lanczos", resolution_steps=32)
+    if model.edits:
+        images = Node("QwenBridgeImages", {"images.image_1": scaled[0]}, clip=loader[1], vae=loader[2], resolution=0)
+        text = Node("QwenBridgeEncode", clip=loader[1], prompt="Give the figure a straw hat.", references=images[0])
+        preparing, write = [scaled, images], "Say what should change in it."
+    else:
+        text = Node("QwenBridgeEncode", clip=loader[1], prompt="A figure in a wide straw hat, standing in a meadow.")
+        preparing, write = [scaled], "Describe the whole picture as it should be."
+    latent = Node("VAEEncode", pixels=scaled[0], vae=loader[2])
     masked = Node("SetLatentNoiseMask", samples=latent[0], mask=picture[1])
-    sampler = _sampler(loader[0], text, masked[0])
+    sampler = _sampler(loader[0], text, masked[0], EDIT_SEED)
+    decode = Node("VAEDecode", samples=sampler[0], vae=loader[2])
+    pasted = Node("QwenBridgePaste", inpainted=decode[0], original=picture[0], mask=picture[1])
+    saving = [decode, pasted, Node("SaveImage", images=pasted[0], filename_prefix="QwenBridge")]
     advice = (
-        "Load a picture of about 1024 x 1024, right-click it, choose Open in Mask Editor and paint what should "
-        "change: without a mask, nothing does. Describe the whole picture as it should be. Less denoise keeps more."
+        'Load a picture, right-click it, choose "Open in MaskEditor | Image Canvas" (in Nodes 2.0, "Open in Mask '
+        f'Editor") and paint a mask. {write} Less denoise keeps more. The size and the rest stay the same.'
     )
-    columns = [loader, picture], [text, latent, masked], [sampler], _saving(sampler, loader)
+    columns = [loader, picture], preparing, [text, latent, masked], [sampler], saving
     return model.workflow("inpaint", "mask", advice, *columns)
 
 
@@ -180,7 +230,8 @@ WORKFLOWS = [
     *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN)),
     *map(edit, (HIDREAM_FULL, KLEIN, QWEN)),
     layout(HIDREAM_FULL),
-    inpaint(Z_IMAGE),
+    remove_background(QWEN),
+    *map(inpaint, (Z_IMAGE, KLEIN, QWEN)),
     lora(Z_IMAGE),
     enhance(Z_IMAGE),
 ]
