@@ -1,6 +1,7 @@
 """The `qwenbridge` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from tokenizers.decoders import DecodeStream
 
 from . import notices
 from .checkpoints.architecture import Denoiser
+from .checkpoints.integrity import doubts
 from .checkpoints.memory import QUANTIZE_BITS, Plan, gigabytes, weight_bytes, working_bytes
 from .encoders.prompt import PromptTokenizer
 from .errors import QwenBridgeError
@@ -51,6 +53,12 @@ def describe(file: Path) -> None:
     checkpoint = open_checkpoint(file)
     architecture = checkpoint.architecture
     print(f"{checkpoint.name} is {architecture.title}.")
+    for doubt in doubts(checkpoint):
+        notices.warn(doubt)
+    if not checkpoint.tensors:
+        size = gigabytes(sum(tensor.nbytes for tensor in checkpoint.source.tensors.values()))
+        print(f"Its weights take {size} as stored. MLX does not run it.")
+        return
     print("Formats:", ", ".join(f"{count} x {name}" for name, count in checkpoint.formats().most_common()))
     if checkpoint.unused:
         print(f"Unused: {len(checkpoint.unused)} tensors, such as {checkpoint.unused[0]}")
@@ -76,6 +84,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands["tokens"].add_argument("--raw", action="store_true", help="add no template, and make typed markers live")
     commands["describe"].add_argument("file", type=Path, metavar="FILE")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the characters of a prompt or a file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(parser.parse_args(arguments))
     try:
         with notices.collect() as given:

@@ -46,6 +46,7 @@ class EncoderUse:
     kind: Literal["Qwen3", "Qwen3-VL"]
     # Layers whose outputs are joined per token: counted from 1, or from the end as in a list.
     layers: tuple[int, ...]
+    other_kind: str | None = None  # that ComfyUI takes in its place, ignoring the vision tower
     final_norm: bool = False  # whether the decoder's last norm is applied to them
     padded_length: int = 0  # pad tokens up to this length are encoded and kept, while their keys are masked
     # Hidden states that are cut from the front: those of so many whole chat turns, then of so many more tokens.
@@ -182,7 +183,7 @@ FLUX2_KLEIN = Family(
     token_key="qwen3_4b",
     trained_length=512,
     padding_side="right",
-    encoder=EncoderUse("Qwen3", layers=(9, 18, 27), padded_length=512),
+    encoder=EncoderUse("Qwen3", layers=(9, 18, 27), other_kind="Qwen3-VL", padded_length=512),
     reference_rule="megapixel_cap",
     reference_name="image {number}",
     latent_channels=128,

@@ -105,6 +105,10 @@ def _missing_mlx(problem: str) -> str:
     return f'MLX does not load ({problem}). Run "{sys.executable}" -m pip install -U {package} and restart ComfyUI.'
 
 
+def physical_memory() -> int:
+    return int(psutil.virtual_memory().total)
+
+
 def memory_budget() -> int:
     """Bytes that MLX models may take: the user's figure, else Metal's recommended working set, else all memory."""
     if text := os.environ.get(BUDGET_VARIABLE):
@@ -114,7 +118,12 @@ def memory_budget() -> int:
             gigabytes = math.nan
         if not 0 < gigabytes < math.inf:
             raise QwenBridgeError(f"{BUDGET_VARIABLE} is {text!r}. Set it to a number of gigabytes, such as 11.5.")
+        if gigabytes > (installed := physical_memory() / 1e9):
+            raise QwenBridgeError(
+                f"{BUDGET_VARIABLE} is {text!r}, more than this machine has ({installed:.1f} GB). "
+                "Set it to a smaller number of gigabytes, or unset it."
+            )
         return int(gigabytes * 1e9)
     from ..engine.runtime import recommended_working_set
 
-    return recommended_working_set() or int(psutil.virtual_memory().total)
+    return recommended_working_set() or physical_memory()

@@ -1,6 +1,7 @@
-"""The memory policy of `checkpoints/memory_plan.py`, applied to this machine: every job on MLX is admitted here.
+"""The memory policy of `checkpoints/memory_plan.py`, applied to this machine.
 
-A job that cannot fit is refused before it starts, because Metal aborts all of ComfyUI when memory runs out.
+Sampling, encoding or generation that cannot fit is refused before it starts, because Metal aborts all of ComfyUI when
+memory runs out. A VAE only tells ComfyUI what it needs.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from .. import host
 from ..checkpoints.memory import Plan, encoding_bytes, gigabytes, working_bytes
 from ..checkpoints.memory_plan import Job, fitting_plan, plan_memory
 from ..errors import IN_THE_LOADER, QwenBridgeError
-from ..notices import notify
+from ..notices import notify, warn
 from . import machine
 from .family import Bridge, Cond, Options
 from .on_mlx.module import MlxModule
@@ -65,7 +66,7 @@ def admit_sampling(
 
     if need(plan, uncached) <= room < need(plan, options):
         faster = _fitting_setting(plan, lambda other: need(other, options)) or "Fewer references are faster."
-        notify(f"There is no room to keep the work on prompt and references, so each step repeats it. {faster}")
+        warn(f"There is no room to keep the work on prompt and references, so each step repeats it. {faster}")
         options.update(uncached)
     if (needed := need(plan, options)) <= room:
         make_room(needed, patcher.model)

@@ -22,7 +22,7 @@ from ..encoders.clip_tokenizer import Tokens, tokenizer_class
 from ..encoders.passthrough import id_extras
 from ..errors import QwenBridgeError
 from ..families import Family
-from ..notices import notify
+from ..notices import warn
 from . import machine
 from .family import Bridge, Origin
 from .guard import add_guard
@@ -68,7 +68,7 @@ def load_denoiser(
     config.quant_config = comfy.utils.detect_layer_quantization(tensors, "")
     device, supported = management.get_torch_device(), config.supported_inference_dtypes
     if dtype is not None and dtype not in supported:
-        notify(f"ComfyUI's {bridge.family.title} overflows in {precision}, so on torch it runs with precision auto.")
+        warn(f"ComfyUI's {bridge.family.title} overflows in {precision}, so on torch it runs with precision auto.")
         dtype = None
     cast = None
     if dtype is None:
@@ -111,8 +111,15 @@ def load_clip(bridge: Bridge, checkpoint: Checkpoint[TextEncoder], disable_dynam
 def load_vae(checkpoint: Checkpoint[Any], device: torch.device | None = None) -> comfy.sd.VAE:
     path = str(checkpoint.path)
     tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
-    vae = comfy.sd.VAE(tensors, device=device, metadata=metadata)
-    vae.throw_exception_if_invalid()
+    remedy = f"Use {checkpoint.architecture.families[0].official_vae}."
+    try:
+        vae = comfy.sd.VAE(dict(tensors), device=device, metadata=metadata)
+        vae.throw_exception_if_invalid()
+    except (RuntimeError, KeyError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise QwenBridgeError(f"ComfyUI cannot build a VAE from {checkpoint.name} ({cause}). {remedy}") from error
+    if (needed := len(vae.first_stage_model.state_dict())) > len(tensors):  # ComfyUI would leave the rest unset
+        warn(f"{checkpoint.name} has {len(tensors)} of a VAE's {needed} tensors, so pictures may be wrong. {remedy}")
     host.set_reloader(vae.patcher, comfy.sd.load_vae_patcher, path, metadata, device)
     return vae
 

@@ -3,9 +3,10 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from ..families import FAMILIES, Family
+from .config import Config
 from .lookalikes import Lookalike
 from .source import Shape
 
@@ -28,6 +29,7 @@ class Architecture(ABC):
     other_names: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
+    released_depths: ClassVar[Mapping[int, int]] = {}  # by width, the blocks in all stacks of a released model
 
     @property
     @abstractmethod
@@ -36,8 +38,8 @@ class Architecture(ABC):
 
     @classmethod
     @abstractmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "Architecture":
-        """Dimensions from a file's tensors and, where they cannot tell, from a Qwen3-VL config.json (or `{}`)."""
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "Architecture":
+        """Dimensions from a file's tensors and, where they cannot tell, from the config.json beside it."""
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
@@ -80,15 +82,22 @@ class Vae(Architecture):
 
     latent_channels: int
 
+    def fits(self, family: Family) -> bool:
+        return self.kind is not None and (family.vae_kind, family.latent_channels) == (self.kind, self.latent_channels)
+
     @property
-    def family(self) -> Family | None:
-        """The one that decodes with this VAE."""
-        users = (each for each in FAMILIES.values() if self.kind is not None and each.vae_kind == self.kind)
-        return next((each for each in users if each.latent_channels == self.latent_channels), None)
+    def families(self) -> list[Family]:
+        """Those that decode with this VAE."""
+        return list(filter(self.fits, FAMILIES.values()))
 
 
 def is_block_matrix(name: str, shape: Shape) -> bool:
     return len(shape) == 2 and _BLOCK_MATRIX.fullmatch(name) is not None
+
+
+def cache_values(depth: int, width: int, tokens: int) -> int:
+    """How many numbers a key-value cache holds: a key and a value of `width` for each token in each block."""
+    return 2 * depth * width * tokens
 
 
 def count_blocks(shapes: Shapes, stack: str) -> int:

@@ -46,8 +46,8 @@ _E4M3, _NIBBLES, _SCALE = ("F8_E4M3", "U8"), ("I8", "U8"), ("weight_scale",)
 _AS_INTEGERS = Packing(128, added_numbers=2)  # a scale of 1, and a bias that makes unsigned codes signed
 
 FORMATS = {
-    row.name: row
-    for row in (
+    form.name: form
+    for form in (
         Format("float32", 32, ("F32",), is_plain=True),
         Format("bfloat16", 16, ("BF16",), is_plain=True),
         Format("float16", 16, ("F16",), is_plain=True),
@@ -69,7 +69,7 @@ FORMATS = {
     )
 }  # fmt: skip
 
-_PLAIN = {row.types[0]: row for row in FORMATS.values() if row.is_plain}
+_PLAIN = {form.types[0]: form for form in FORMATS.values() if form.is_plain}
 
 # What may lie beside `L.weight`, by its ending in the file and its present-day name.
 _COMPANIONS = {
@@ -151,35 +151,35 @@ def stored_tensor(source: Source, name: str, prefix: str, described: Mapping[str
     else:
         return Stored(_PLAIN[weight.dtype], weight.shape, parts)
 
-    if (row := FORMATS.get(str(description.get("format")))) is None:
+    if (form := FORMATS.get(str(description.get("format")))) is None:
         cause = f"is in the number format {description.get('format')!r}, which QwenBridge does not know"
         raise unreadable(source, layer, cause)
-    if weight.dtype not in row.types:
-        raise unreadable(source, layer, f"is marked {row.name} but holds {weight.dtype} numbers")
-    shape = (*weight.shape[:-1], weight.shape[-1] * row.values_per_item)
-    if fault := _scale_fault(row, shape, parts):
-        raise unreadable(source, layer, f"is {row.name} but has {fault}")
+    if weight.dtype not in form.types:
+        raise unreadable(source, layer, f"is marked {form.name} but holds {weight.dtype} numbers")
+    shape = (*weight.shape[:-1], weight.shape[-1] * form.values_per_item)
+    if fault := _scale_fault(form, shape, parts):
+        raise unreadable(source, layer, f"is {form.name} but has {fault}")
 
     options = _record(source, description.get("params") or {}, layer) | description
     rotation = options.get("convrot_groupsize", DEFAULT_ROTATION)
-    if not (row.always_rotated or options.get("convrot")):
+    if not (form.always_rotated or options.get("convrot")):
         rotation = 0
     elif rotation not in _ROTATIONS or shape[-1] % rotation:
         raise unreadable(source, layer, f"is rotated in runs of {rotation!r}, no power of 4 that divides {shape[-1]}")
-    return Stored(row, shape, parts, int(rotation), description)
+    return Stored(form, shape, parts, int(rotation), description)
 
 
-def _scale_fault(row: Format, shape: Shape, parts: Mapping[str, FileTensor]) -> str | None:
+def _scale_fault(form: Format, shape: Shape, parts: Mapping[str, FileTensor]) -> str | None:
     """Scales of another form belong to another format, and would give noise."""
-    if missing := [scale for scale in row.scales if scale not in parts]:
+    if missing := [scale for scale in form.scales if scale not in parts]:
         return f"no {missing[0]}"
     rows, fits = shape[0], {}
-    if factor := parts.get(row.factor):
+    if factor := parts.get(form.factor):
         by_row = ((rows,), (rows, 1)) if len(shape) == 2 else ()
-        fits[row.factor] = factor.dtype in _FLOAT_TYPES and (math.prod(factor.shape) == 1 or factor.shape in by_row)
-    if row.tiled_scale_group:
-        tiles = math.ceil(rows / 128) * math.ceil(shape[-1] / row.tiled_scale_group / 4)
-        fits["weight_scale"] = parts["weight_scale"].nbytes == 512 * tiles and shape[-1] % row.tiled_scale_group == 0
+        fits[form.factor] = factor.dtype in _FLOAT_TYPES and (math.prod(factor.shape) == 1 or factor.shape in by_row)
+    if form.tiled_scale_group:
+        tiles = math.ceil(rows / 128) * math.ceil(shape[-1] / form.tiled_scale_group / 4)
+        fits["weight_scale"] = parts["weight_scale"].nbytes == 512 * tiles and shape[-1] % form.tiled_scale_group == 0
     wrong = [role for role, fit in fits.items() if not fit]
     return f"a {wrong[0]} of {parts[wrong[0]].dtype} {list(parts[wrong[0]].shape)}" if wrong else None
 
@@ -187,5 +187,5 @@ def _scale_fault(row: Format, shape: Shape, parts: Mapping[str, FileTensor]) -> 
 def unreadable(source: Source, layer: str, cause: str) -> QwenBridgeError:
     return QwenBridgeError(
         f"In {source.path.name}, {layer} {cause}. Use the model's bf16 file, or one in "
-        f"{', '.join(name for name, row in FORMATS.items() if not row.is_dense)}."
+        f"{', '.join(name for name, form in FORMATS.items() if not form.is_dense)}."
     )

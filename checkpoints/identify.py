@@ -1,6 +1,5 @@
 """Which models a source of weights holds, and where each of their tensors is."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from ..errors import QwenBridgeError
 from ..families import FAMILIES
 from .architecture import Architecture, Role, translate
 from .checkpoint import Checkpoint, joined_shape
+from .config import Config
 from .formats import Stored, described_layers, is_companion, stored_tensor, unreadable
 from .lookalikes import lookalike
 from .source import Shape, Source, Stamp, file_stamp
@@ -23,7 +23,6 @@ _PART_PREFIXES: dict[Role, tuple[str, ...]] = {
     "text encoder": ("text_encoders.*.transformer.",),
     "VAE": ("vae.", "first_stage_model."),
 }
-_CONFIG = "config.json"
 
 
 class UnknownFileError(QwenBridgeError):
@@ -136,7 +135,7 @@ def _checked(source: Source, prefix: str, kind: type[Architecture], names: dict[
         return found
 
     try:
-        architecture = kind.from_shapes(_Shapes(names, parts), _config(source))
+        architecture = kind.from_shapes(_Shapes(names, parts), Config(source.path))
     except KeyError as error:
         raise _incomplete(source, f"has no tensor {error.args[0]}") from None
     except QwenBridgeError:
@@ -172,17 +171,7 @@ def _without_padding(parts: tuple[Stored, ...], shape: Shape) -> tuple[Stored, .
 
 def checkpoint_stamp(path: Path) -> tuple[Stamp, ...]:
     """Changes whenever opening the file could give something else."""
-    return tuple(file_stamp(each) for each in (path, path.with_name(_CONFIG)) if each.is_file())
-
-
-def _config(source: Source) -> Mapping[str, Any]:
-    """The Qwen3-VL config.json beside the file, if there is one."""
-    path = source.path.with_name(_CONFIG)
-    try:
-        config = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise QwenBridgeError(f"The config.json beside {source.path.name} is no JSON ({error}). Remove it.") from None
-    return config if isinstance(config, dict) and config.get("model_type") == "qwen3_vl" else {}
+    return tuple(file_stamp(each) for each in (path, Config(path).path) if each.is_file())
 
 
 def _incomplete(source: Source, cause: str) -> QwenBridgeError:

@@ -55,19 +55,19 @@ def weight_bytes(
 
 
 def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
-    count, row = math.prod(stored.shape), stored.format
+    count, form = math.prod(stored.shape), stored.format
     if count == stored.shape[-1]:  # a norm, bias or pad token
         return count * plan.activation_size
     bits = plan.narrowed_bits(name, stored)
-    if dense or len(stored.shape) != 2 or (bits is None and row.is_dense):
+    if dense or len(stored.shape) != 2 or (bits is None and form.is_dense):
         return count * plan.weight_size
     sizes = {role: tensor.nbytes for role, tensor in stored.parts.items() if role != "input_scale"}
     if bits is not None:
         scales_and_biases = 2 * plan.weight_size * count // GROUP
         return count * bits // 8 + scales_and_biases + sizes.get("pre_quant_scale", 0)
-    if row.tiled_scale_group:  # the tiles' padding goes
-        sizes["weight_scale"] = sizes["weight"] * 8 // row.bits // row.tiled_scale_group
-    if (packing := row.packing) and stored.is_packed:
+    if form.tiled_scale_group:  # the tiles' padding goes
+        sizes["weight_scale"] = sizes["weight"] * 8 // form.bits // form.tiled_scale_group
+    if (packing := form.packing) and stored.is_packed:
         sizes["groups"] = count // packing.group * (packing.added_bytes + packing.added_numbers * plan.weight_size)
     return sum(sizes.values())
 

@@ -1,12 +1,12 @@
 """The Qwen3 decoder and the Qwen3-VL vision tower, and the text encoder files made of them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ..errors import QwenBridgeError
-from .architecture import HEAD_WIDTH, Architecture, Shapes, count_blocks, linear, norms, stack, under
+from .architecture import HEAD_WIDTH, Architecture, Shapes, cache_values, count_blocks, linear, norms, stack, under
 from .checkpoint import Checkpoint
+from .config import Config
 from .source import Shape
 
 QWEN3_THETA = 1e6
@@ -14,12 +14,6 @@ QWEN3_VL_THETA = 5e6
 _SMALL_TOWER_DEEPSTACK = {24: (5, 11, 17)}  # by depth: Qwen3-VL 2B and 4B
 # Up to the 4B models, the embeddings double as the output head. The wider ones have a head of their own.
 WIDEST_TIED = 2560
-
-
-def _section(config: Mapping[str, Any], name: str, width: int) -> Mapping[str, Any]:
-    """Model folders hold many files, so a config.json of another width is another model's."""
-    section = config.get(name)
-    return section if isinstance(section, dict) and section.get("hidden_size", width) == width else {}
 
 
 @dataclass(frozen=True)
@@ -36,13 +30,12 @@ class Decoder:
     eps: float = 1e-6
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, prefix: str, config: Mapping[str, Any], theta: float) -> "Decoder":
+    def from_shapes(cls, shapes: Shapes, prefix: str, config: Config | None) -> "Decoder":
+        """With no `config` it is plain Qwen3, about which a Qwen3-VL's in a shared folder says nothing."""
         layer = f"{prefix}.layers.0"
         (head_width,) = shapes[f"{layer}.self_attn.q_norm.weight"]
         mlp_width, width = shapes[f"{layer}.mlp.gate_proj.weight"]
-        text = _section(config, "text_config", width)
-        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-        return cls(
+        plain = cls(
             width=width,
             mlp_width=mlp_width,
             depth=count_blocks(shapes, f"{prefix}.layers"),
@@ -50,9 +43,16 @@ class Decoder:
             key_heads=shapes[f"{layer}.self_attn.k_proj.weight"][0] // head_width,
             head_width=head_width,
             vocabulary=shapes[f"{prefix}.embed_tokens.weight"][0],
-            theta=float(rope.get("rope_theta", text.get("rope_theta", theta))),
-            rope_sections=tuple(rope.get("mrope_section", cls.rope_sections)),
-            eps=float(text.get("rms_norm_eps", cls.eps)),
+            theta=QWEN3_THETA,
+        )
+        if config is None:
+            return plain
+        text = config.section("text_config", width).within("rope_parameters", "rope_scaling")
+        return replace(
+            plain,
+            theta=text.number("rope_theta", QWEN3_VL_THETA),
+            rope_sections=text.counts("mrope_section", cls.rope_sections, length=3),
+            eps=text.number("rms_norm_eps", cls.eps),
         )
 
     def config(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Decoder:
 
     def cache_values(self, tokens: int) -> int:
         """How many numbers the key-value cache of all layers holds."""
-        return 2 * self.depth * self.key_heads * self.head_width * tokens
+        return cache_values(self.depth, self.key_heads * self.head_width, tokens)
 
     def shapes(self, final_norm: bool = True) -> dict[str, Shape]:
         queries, keys = self.heads * self.head_width, self.key_heads * self.head_width
@@ -100,21 +100,21 @@ class Tower:
     merge: ClassVar[int] = 2  # patches on each side of a token
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, prefix: str, config: Mapping[str, Any]) -> "Tower | None":
+    def from_shapes(cls, shapes: Shapes, prefix: str, config: Config) -> "Tower | None":
         if not any(name.startswith(f"{prefix}.") for name in shapes):
             return None
         positions, width = shapes[f"{prefix}.pos_embed.weight"]
-        vision, depth = _section(config, "vision_config", width), count_blocks(shapes, f"{prefix}.blocks")
+        vision, depth = config.section("vision_config", width), count_blocks(shapes, f"{prefix}.blocks")
         released = _SMALL_TOWER_DEEPSTACK.get(depth, cls.deepstack_blocks)
-        has_deepstack = count_blocks(shapes, f"{prefix}.deepstack_merger_list") > 0
+        mergers = count_blocks(shapes, f"{prefix}.deepstack_merger_list")
         return cls(
             width=width,
             mlp_width=shapes[f"{prefix}.blocks.0.mlp.linear_fc1.bias"][0],  # a quantised weight may be padded
             depth=depth,
-            heads=int(vision.get("num_heads", cls.heads)),
+            heads=vision.count("num_heads", cls.heads),
             patch=shapes[f"{prefix}.patch_embed.proj.weight"][-1],
             positions=positions,
-            deepstack_blocks=tuple(vision.get("deepstack_visual_indexes", released)) * has_deepstack,
+            deepstack_blocks=vision.counts("deepstack_visual_indexes", released, mergers) if mergers else (),
         )
 
     @property
@@ -160,11 +160,16 @@ class TextEncoder(Architecture):
 
     role = "text encoder"
     signature = ("model.layers.0.self_attn.q_norm.weight", "model.layers.0.mlp.gate_proj.weight")
+    released_depths: ClassVar = {2560: 36, 4096: 36}
     other_names: ClassVar = {
         "model.*": ("model.language_model.*",),
         "model.visual.*": ("visual.*",),
         "lm_head": ("model.lm_head",),
     }
+
+    @property
+    def width(self) -> int:
+        return self.decoder.width
 
     @property
     def kind(self) -> str:
@@ -179,10 +184,9 @@ class TextEncoder(Architecture):
         return f"a {self.kind} text encoder of width {self.decoder.width} with {self.decoder.depth} layers"
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "TextEncoder":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "TextEncoder":
         tower = Tower.from_shapes(shapes, "model.visual", config)
-        # A Qwen3-VL config in a shared folder says nothing about a plain Qwen3 file.
-        decoder = Decoder.from_shapes(shapes, "model", *((config, QWEN3_VL_THETA) if tower else ({}, QWEN3_THETA)))
+        decoder = Decoder.from_shapes(shapes, "model", config if tower else None)
         return cls(decoder, tower, "model.norm.weight" in shapes, "lm_head.weight" in shapes)
 
     def shapes(self) -> dict[str, Shape]:
@@ -202,6 +206,13 @@ class TextEncoder(Architecture):
     def layer_numbers(self, layers: tuple[int, ...]) -> list[int]:
         """A family's layers, all counted from 1."""
         return [layer if layer > 0 else self.decoder.depth + 1 + layer for layer in layers]
+
+
+def without_tower(checkpoint: Checkpoint[TextEncoder]) -> Checkpoint[TextEncoder]:
+    """A Qwen3-VL file as ComfyUI reads it where Qwen3 is due: its decoder alone, with Qwen3's rotary base."""
+    encoder = checkpoint.architecture
+    plain = replace(encoder, decoder=replace(encoder.decoder, theta=QWEN3_THETA), tower=None)
+    return replace(checkpoint, architecture=plain, tensors={name: checkpoint.tensors[name] for name in plain.shapes()})
 
 
 def require_head(checkpoint: Checkpoint[TextEncoder]) -> None:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,19 @@ from PIL import Image
 
 from ..errors import QwenBridgeError
 from ..notices import notify
-from .pixels import ImageLike, Size, checked_array, to_pillow
+from .pixels import ImageLike, Size, as_list, checked_array, to_pillow
 from .prepared import VisionInput
 
 # transformers 5 saves the settings in the first, under "image_processor", and prefers it when loading.
 _CONFIG_NAMES = ("processor_config.json", "preprocessor_config.json")
+# What may stand under "size". All four are areas.
+_SIZE_NAMES = {
+    "shortest_edge": "min_pixels",
+    "longest_edge": "max_pixels",
+    "min_pixels": "min_pixels",
+    "max_pixels": "max_pixels",
+}
+_SWITCHES = ("do_resize", "do_rescale", "do_normalize")
 
 
 @dataclass(frozen=True)
@@ -41,21 +50,29 @@ class ImageProcessor:
     def __post_init__(self) -> None:
         for name in ("min_pixels", "max_pixels", "patch_size", "temporal_patch_size", "merge_size"):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < 1:
+            if not isinstance(value, int) or isinstance(value, bool) or value < 1:
                 raise QwenBridgeError(f"The image processor's {name} is {value!r}. Give a whole number above 0.")
         for name in ("image_mean", "image_std"):
-            values = np.atleast_1d(getattr(self, name))
-            if values.dtype.kind not in "if" or values.shape not in ((1,), (3,)):
+            values = np.atleast_1d(np.array(getattr(self, name), object))
+            if values.shape not in ((1,), (3,)) or not all(map(_is_number, values)):
                 raise QwenBridgeError(f"The image processor's {name} is {values.tolist()}. Give one or three numbers.")
+        for name, is_right, wanted in (
+            ("image_std", np.all(self.image_std) or not self.do_normalize, "numbers other than 0"),
+            ("rescale_factor", _is_number(self.rescale_factor), "a number"),
+            ("resample", self.resample in list(Image.Resampling), "one of Pillow's filters, from 0 to 5"),
+            *((name, getattr(self, name) in (True, False), "true or false") for name in _SWITCHES),
+        ):
+            if not is_right:
+                raise QwenBridgeError(f"The image processor's {name} is {getattr(self, name)!r}. Give {wanted}.")
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor":
         """The settings saved in a model folder, at its top or under `processor/`."""
         saved = _read_settings(Path(folder))
         size = saved.get("size") or {}
-        if not isinstance(size, dict):
+        if not isinstance(size, dict) or any(size[key] is not None for key in size.keys() - _SIZE_NAMES.keys()):
             raise QwenBridgeError(f"The image processor's size is {size!r}. Give shortest_edge and longest_edge.")
-        settings = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
+        settings = {setting: size[key] for key, setting in _SIZE_NAMES.items() if size.get(key) is not None}
         settings |= {field.name: saved[field.name] for field in fields(cls) if saved.get(field.name) is not None}
         given: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
@@ -64,9 +81,9 @@ class ImageProcessor:
         }
         return cls(**given)
 
-    def __call__(self, images: Sequence[ImageLike]) -> VisionInput:
+    def __call__(self, images: ImageLike | Sequence[ImageLike]) -> VisionInput:
         """Pillow images, or [H, W, C] arrays of uint8 or of floats in 0..1. RGB floats are rounded only to resize."""
-        sized = [self.resize(image, number) for number, image in enumerate(images, 1)]
+        sized = [self.resize(image, number) for number, image in enumerate(as_list(images), 1)]
         side = self.patch_size
         grids = np.array([(1, image.shape[0] // side, image.shape[1] // side) for image in sized], np.int64)
         grids = grids.reshape(-1, 3)
@@ -123,6 +140,10 @@ class ImageProcessor:
             band_patches[:] = values[:, :, None]
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
 def _read_settings(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise QwenBridgeError(f"There is no folder {folder}. Give the model folder, not a file inside it.")
@@ -136,6 +157,9 @@ def _read_settings(folder: Path) -> dict[str, Any]:
         if not isinstance(saved, dict):
             raise QwenBridgeError(f"{path} holds no settings. Download it again.")
         if path.name == "preprocessor_config.json" or "image_processor" in saved:
-            return saved.get("image_processor", saved)
+            settings = saved.get("image_processor", saved)
+            if not isinstance(settings, dict):
+                raise QwenBridgeError(f"In {path}, image_processor holds no settings. Download it again.")
+            return settings
     notify(f"{folder.name} has no preprocessor_config.json, so images get Qwen3-VL's usual settings.")
     return {}

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +40,12 @@ class Layout:
     boxes: tuple[Box, ...]
 
 
-def parse_layout(text: str) -> Layout:
-    """A list of boxes, alone or under one of the authors' keys. A box is four numbers, alone or under `bbox`."""
-    items = _read_json(text)
+def parse_layout(text: str | Sequence[Any] | Mapping[str, Any]) -> Layout:
+    """A list of boxes, alone or under one of the authors' keys. A box is four numbers, alone or under `bbox`.
+
+    It is JSON text, or the same as Python lists and dicts.
+    """
+    items = _read_json(text if isinstance(text, str) else _as_json(text))
     if isinstance(items, dict):
         items = _value_under(items, _LIST_KEYS)
     if _is_one_box(items):
@@ -56,6 +60,19 @@ def parse_layout(text: str) -> Layout:
     return Layout(tuple(_read_box(item, number) for number, item in enumerate(items, 1)))
 
 
+def unit_of(box: Sequence[float]) -> str:
+    """The authors tell it by the largest number."""
+    largest = max(map(abs, box))
+    return "fractions" if largest <= 1 else "percent" if largest <= 100 else "pixels"
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, default=lambda array: array.tolist())
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise QwenBridgeError(f"The layout is {reprlib.repr(value)}. Give boxes such as {EXAMPLE}.") from None
+
+
 def _read_json(text: str) -> Any:
     if len(text) > MAX_LAYOUT_CHARACTERS:
         raise QwenBridgeError(
@@ -67,13 +84,26 @@ def _read_json(text: str) -> Any:
     try:
         return json.loads(repaired, parse_int=float, strict=False, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        found = text[error.pos : error.pos + 20]
+        found = text[error.pos : error.pos + 20].strip()
+        unclosed = _unclosed(repaired) if not repaired[error.pos :].strip() else ""
+        cause = f"it lacks the closing {unclosed}" if unclosed else error.msg
         raise QwenBridgeError(
             f"The layout is not valid JSON at line {error.lineno}, column {error.colno}, "
-            f"{f'at {found!r}' if found else 'where it ends'}: {error.msg}. It should look like {EXAMPLE}."
+            f"{f'at {found!r}' if found else 'where it ends'}: {cause}. It should look like {EXAMPLE}."
         ) from error
     except RecursionError as error:
         raise QwenBridgeError(f"The layout's brackets nest too deeply. It should look like {EXAMPLE}.") from error
+
+
+def _unclosed(text: str) -> str:
+    """The brackets that would close all that is open at the end."""
+    closers: list[str] = []
+    for bracket in re.findall(r'"(?:[^"\\]|\\.)*"|[][{}]', text):
+        if bracket in ("[", "{"):
+            closers.append("]" if bracket == "[" else "}")
+        elif bracket in ("]", "}"):
+            del closers[-1:]
+    return "".join(reversed(closers))[:10]
 
 
 def _repair(match: re.Match[str]) -> str:
@@ -110,11 +140,21 @@ def _read_box(item: Any, number: int) -> Box:
     if isinstance(values, list) and len(values) == 4:
         x1, x2, y1, y2 = map(_to_number, values)
         if all(map(math.isfinite, (x1, x2, y1, y2))):
-            return x1, x2, y1, y2
+            return _in_one_unit((x1, x2, y1, y2), number)
     raise QwenBridgeError(
         f"Box {number} is {reprlib.repr(item)}. A box is four numbers with decimal points, in the order "
         'x1, x2, y1, y2: [0.1, 0.45, 0.2, 0.9] or {"bbox": [0.1, 0.45, 0.2, 0.9]}.'
     )
+
+
+def _in_one_unit(box: Box, number: int) -> Box:
+    """One slip, such as 45 for 0.45, changes the unit of all four numbers and leaves a sliver."""
+    if unit_of(box) != "fractions" and any(unit_of(side) == "fractions" for side in (box[:2], box[2:])):
+        raise QwenBridgeError(
+            f"Box {number} has {max(box, key=abs):g}, so all its numbers count as {unit_of(box)}, but others look like "
+            "fractions. Give all four in one unit, such as [0.1, 0.45, 0.2, 0.9] or [10, 45, 20, 90]."
+        )
+    return box
 
 
 def _to_number(value: Any) -> float:

@@ -30,7 +30,8 @@ def encode_with_images(
     raw: bool = False,
 ) -> MultimodalBatch:
     """`images[i]` lists the images of `texts[i]`. The processor defaults to that of the tokenizer's folder."""
-    if len(images) != len(texts) or not all(isinstance(group, list | tuple) for group in images):
+    are_lists = all(isinstance(each, list | tuple) for each in (texts, images))
+    if not are_lists or len(images) != len(texts) or not all(isinstance(group, list | tuple) for group in images):
         raise QwenBridgeError("Give a list of prompts, and for each a list of its images, which may be empty.")
     if processor is None:
         processor = ImageProcessor() if tokenizer.folder is None else ImageProcessor.from_folder(tokenizer.folder)

@@ -1,8 +1,12 @@
 """Checks images as callers hold them, and turns them into 8 bits."""
 
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..errors import QwenBridgeError
 from ..families import MAX_REFERENCE_ASPECT, MAX_REFERENCE_PIXELS
@@ -31,15 +35,28 @@ def check_size(size: Size, number: int) -> None:
         )
 
 
+def as_list(images: Any) -> list[ImageLike]:
+    """One image, or any number of them."""
+    if isinstance(images, Image.Image) or getattr(images, "ndim", None) == 3:
+        return [images]
+    if isinstance(images, str | bytes | dict) or not isinstance(images, Iterable):
+        raise QwenBridgeError(f"The images are {reprlib.repr(images)}. Give Pillow images or arrays, in a list.")
+    return list(images)
+
+
 def checked_array(image: ImageLike, number: int) -> np.ndarray:
     """[H, W, 1, 3 or 4] in uint8, or in floats near 0..1. Anything else is refused."""
     if isinstance(image, Image.Image):
         check_size(image.size, number)
+        image = ImageOps.exif_transpose(image) if image.getexif() else image  # upright, as Load Image gives it
         if image.getbands() in (("I",), ("F",)):  # converting would clip 16-bit and float values, not scale them
             image = np.asarray(image)[..., None]
         else:
             image = image.convert("RGBA" if "A" in image.getbands() or "transparency" in image.info else "RGB")
-    array = np.asarray(image)
+    try:
+        array = np.asarray(image)
+    except (ValueError, TypeError, RuntimeError) as error:  # a ragged list, or a tensor that is not on the CPU
+        raise QwenBridgeError(f"Image {number} is no array ({error}). Give a Pillow image or an array.") from error
     _check_array(array, number)
     return array
 

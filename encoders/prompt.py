@@ -1,11 +1,13 @@
 """Prompts as each family's model reads them. Needs no ComfyUI, torch or transformers."""
 
+import operator
 import re
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +47,19 @@ def expand_image_pads(ids: Sequence[int], image_tokens: Sequence[int]) -> tuple[
         return tuple(ids)
     counts = iter(image_tokens)
     return tuple(token for token in ids for _ in range(next(counts, 1) if token == IMAGE_PAD_ID else 1))
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
+        raise QwenBridgeError(f"{name} is {reprlib.repr(values)}. Give a list.")
+    return list(values)
+
+
+def _whole_numbers(name: str, values: Any) -> list[int]:
+    try:
+        return list(map(operator.index, _listed(name, values)))
+    except TypeError:
+        raise QwenBridgeError(f"{name} is {reprlib.repr(values)}. Give a flat list of whole numbers.") from None
 
 
 class PromptTokenizer:
@@ -140,7 +155,8 @@ class PromptTokenizer:
         """Several prompts, padded on the family's side to the longest, or to `pad_to` if that is more."""
         if isinstance(texts, str):
             raise QwenBridgeError("encode_batch takes a list of prompts, not one string. Use encode for one.")
-        images = [()] * len(texts) if image_tokens is None else image_tokens
+        texts = _listed("texts", texts)
+        images = [()] * len(texts) if image_tokens is None else _listed("image_tokens", image_tokens)
         if len(images) != len(texts):
             raise QwenBridgeError(f"image_tokens has {len(images)} lists for {len(texts)} prompts. Give one for each.")
         prompts = tuple(
@@ -171,10 +187,10 @@ class PromptTokenizer:
 
     def decode(self, ids: Sequence[int], *, markers: bool = True) -> str:
         """The text of `ids`, with or without markers such as `<|im_end|>`."""
-        return self.vocabulary.decode(ids, markers=markers)
+        return self.vocabulary.decode(_whole_numbers("ids", ids), markers=markers)
 
     def _frame(self, image_tokens: Sequence[int], raw: bool, system_prompt: str = "", name: str = "prompt") -> "_Frame":
-        template = self.family.template
+        template, image_tokens = self.family.template, _whole_numbers("image_tokens", image_tokens)
         if len(image_tokens) and template.image_marker is None:
             raise QwenBridgeError(f"{self.family.title} reads no images with its prompt. Leave image_tokens out.")
         if len(image_tokens) > MAX_REFERENCES:
@@ -205,6 +221,9 @@ class _Frame:
     name: str
 
     def tokenize(self, text: str) -> Tokenized:
+        if not isinstance(text, str):
+            batch = " For several, use encode_batch." if isinstance(text, list | tuple) else ""
+            raise QwenBridgeError(f"The {self.name} is {reprlib.repr(text)}. Give a string.{batch}")
         parts = [*self.before, (text or self.empty_prompt, self.raw), (self.closing, True)]
         characters = len(text) + sum(len(part) for part, live in self.before if not live)
         if characters > MAX_PROMPT_CHARACTERS:

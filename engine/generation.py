@@ -53,7 +53,7 @@ def _with_room(buffer: mx.array, spare: int) -> mx.array:
 
 @dataclass(frozen=True)
 class _TextRope:
-    """For one token of text, whose three positions are equal: a single fused operation, and no table from the host."""
+    """For one token of text, whose three positions are equal: a single fused operation, and no table from numpy."""
 
     position: int
     theta: float

@@ -1,4 +1,4 @@
-"""Rotary positions. Angles are element-wise products on the host: as a matmul, some Macs would round them to TF32."""
+"""Rotary positions. Angles are element-wise products in numpy: as a matmul, some Macs would round them to TF32."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

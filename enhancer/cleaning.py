@@ -18,6 +18,8 @@ _REFUSAL = re.compile(r"(?:i['’]m |i am )?sorry,|i (?:can['’]t|cannot|won['�
 # A line may lead in. What follows the closing fence is a comment, and a reply that was cut short has no closing fence.
 _FENCE = re.compile(r"([^\n`]*\n+)?```(?:[\w-]*[ \t\r]*\n|json\b)?(.*?)(?:```|\Z)", re.DOTALL)
 _PROMPT_KEY = re.compile(r"(?!negative)(?:\w+_)?prompt", re.IGNORECASE)
+_KEY = re.compile(r'"(\w{1,40})"\s*:')
+_MOST_KEYS = 8  # each is a search through the whole reply
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "「": "」", "«": "»", "`": "`"}
 _LETTERING = re.compile(r'(?<![0-9])"([^"\n]+)"|“([^“”\n]+)”|「([^「」\n]+)」|«([^«»\n]+)»')
@@ -54,7 +56,9 @@ def _json_fields(text: str) -> Reply | None:
     try:
         fields, _ = json.JSONDecoder(strict=False).raw_decode(brace + rest)
     except (ValueError, RecursionError):
-        fields = {name: value for name in ("prompt", "reasoning") if (value := _field(rest, name)) is not None}
+        names = dict.fromkeys(name.lower() for name in _KEY.findall(rest))
+        wanted = [name for name in names if name == "reasoning" or _PROMPT_KEY.fullmatch(name)]
+        fields = {name: value for name in wanted[:_MOST_KEYS] if (value := _field(rest, name)) is not None}
     texts = {key.lower(): _whole(value) for key, value in fields.items() if isinstance(value, str)}
     prompt = texts.get("prompt", next((texts[key] for key in texts if _PROMPT_KEY.fullmatch(key)), None))
     if prompt is None and "reasoning" in texts:

@@ -6,11 +6,12 @@ from typing import Any
 from ..checkpoints.architecture import Architecture, Denoiser, Vae
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.identify import UnknownFileError
-from ..checkpoints.qwen import TextEncoder
+from ..checkpoints.integrity import doubts, released_depth
+from ..checkpoints.qwen import TextEncoder, without_tower
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, Family
 from ..models import open_checkpoint
-from ..notices import notify
+from ..notices import notify, warn
 from .folders import MODELS, TEXT_ENCODERS, VAES
 
 
@@ -23,35 +24,54 @@ def open_denoiser(name: str) -> Checkpoint[Any]:
             f"{path.name} is {checkpoint.architecture.title}, not a diffusion model. "
             f"As model_name, choose one of: {titles}."
         )
-    return _mentioning_unused(checkpoint)
+    return _with_remarks(checkpoint)
 
 
 def open_encoder(name: str, family: Family, text_width: int | None = None) -> Checkpoint[TextEncoder]:
-    """`text_width` is the denoiser's, where there is one to go by."""
+    """`text_width` is the denoiser's, where there is one to go by. Otherwise the user has chosen `family`."""
     if family.encoder is None:
-        raise QwenBridgeError(f"{family.title} has no text encoder. Use QwenBridge Tokenizer for its CLIP.")
+        raise QwenBridgeError(
+            f"{family.title} has no text encoder, so there is nothing to load. For its CLIP, use QwenBridge Loader's, "
+            f"or QwenBridge Tokenizer with family {family.name}. If {name} is meant for another model, set family to "
+            f"that one: {', '.join(each.name for each in FAMILIES.values() if each.encoder)}."
+        )
     official = dict(family.official_encoders)
     wanted = " or ".join(official.values()) if text_width is None else family.fitting_encoder(text_width)
     path = TEXT_ENCODERS.path(name, f"{family.title} takes {wanted}.")
     remedy = f"{family.title} needs another text encoder here: choose {wanted}."
     checkpoint = _opened(path, remedy)
-    if not encoder_fits(checkpoint.architecture, family, text_width):
-        raise QwenBridgeError(f"{path.name} is {checkpoint.architecture.title}. {remedy}")
-    return _mentioning_unused(checkpoint)
+    encoder = checkpoint.architecture
+    if not encoder_fits(encoder, family, text_width):
+        others = [each.name for each in FAMILIES.values() if text_width is None and encoder_fits(encoder, each, None)]
+        otherwise = f" Or keep the file, and set family to {' or '.join(others)}." if others else ""
+        raise QwenBridgeError(f"{path.name} is {encoder.title}. {remedy}{otherwise}")
+    depth, released = released_depth(checkpoint)
+    if min(family.encoder.layers) < 0 and not encoder.has_final_norm and depth != released:
+        raise QwenBridgeError(
+            f"{path.name} ends after layer {depth} with no final norm, so it looks like one shard of several, and "
+            f"{family.title} counts its layers from the end. Use the whole encoder: {wanted}."
+        )
+    if encoder.kind != family.encoder.kind:
+        warn(
+            f"{path.name} is {encoder.kind}, and {family.title} was trained with {family.encoder.kind}. As in ComfyUI, "
+            "its vision tower is not used."
+        )
+        checkpoint = without_tower(checkpoint)
+    return _with_remarks(checkpoint)
 
 
 def encoder_fits(encoder: Architecture, family: Family, text_width: int | None) -> bool:
-    if family.encoder is None or not isinstance(encoder, TextEncoder):
+    if (use := family.encoder) is None or not isinstance(encoder, TextEncoder):
         return False
     if text_width is None:
         released = {width for other in FAMILIES.values() for width, _ in other.official_encoders}
-        width_fits = encoder.decoder.width not in released - dict(family.official_encoders).keys()
+        width_fits = encoder.width not in released - dict(family.official_encoders).keys()
     else:
-        width_fits = encoder.decoder.width == family.encoder_width(text_width)
-    layers = encoder.layer_numbers(family.encoder.layers)
+        width_fits = encoder.width == family.encoder_width(text_width)
+    layers = encoder.layer_numbers(use.layers)
     is_deep_enough = min(layers) >= 1 and max(layers) <= encoder.decoder.depth
-    has_norm = encoder.has_final_norm or not family.encoder.final_norm
-    return width_fits and is_deep_enough and has_norm and encoder.kind == family.encoder.kind
+    has_norm = encoder.has_final_norm or not use.final_norm
+    return width_fits and is_deep_enough and has_norm and encoder.kind in (use.kind, use.other_kind)
 
 
 def open_vae(name: str, family: Family | None = None) -> Checkpoint[Any]:
@@ -64,10 +84,10 @@ def open_vae(name: str, family: Family | None = None) -> Checkpoint[Any]:
         remedy = f"{family.title} needs its own VAE: choose {family.official_vae}."
     path = VAES.path(name, hint)
     checkpoint = _opened(path, remedy)
-    found = checkpoint.architecture.family if isinstance(checkpoint.architecture, Vae) else None
-    if found is None or family not in (None, found):
+    users = checkpoint.architecture.families if isinstance(checkpoint.architecture, Vae) else []
+    if not users or family not in (None, *users):
         raise QwenBridgeError(f"{path.name} is {checkpoint.architecture.title}. {remedy}")
-    return checkpoint
+    return _with_remarks(checkpoint)
 
 
 def _opened(path: Path, remedy: str) -> Checkpoint[Any]:
@@ -77,7 +97,9 @@ def _opened(path: Path, remedy: str) -> Checkpoint[Any]:
         raise QwenBridgeError(f"{path.name} is {error.title}. {remedy}") from None
 
 
-def _mentioning_unused(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+def _with_remarks(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    for doubt in doubts(checkpoint):
+        warn(doubt)
     if unused := checkpoint.unused:
         notify(f"{checkpoint.name} has {len(unused)} tensors that the model does not use, such as {unused[0]}.")
     return checkpoint

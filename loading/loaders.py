@@ -17,8 +17,8 @@ from ..checkpoints.memory_plan import PRECISIONS, QUANTIZE_CHOICES, Job
 from ..checkpoints.qwen import TextEncoder
 from ..encoders.passthrough import passthrough_clip
 from ..errors import QwenBridgeError
-from ..families import Family
-from ..notices import notify
+from ..families import Family, titles
+from ..notices import notify, warn
 from . import companions
 from .folders import NONE
 
@@ -46,11 +46,11 @@ def load(
 
     encoder_file = vae_file = None
     if text_encoder_name != NONE and family.encoder is None:
-        notify(f"{family.title} reads token ids itself, so {text_encoder_name} is not loaded.")
+        warn(f"{family.title} reads token ids itself, so {text_encoder_name} is not loaded.")
     elif text_encoder_name != NONE:
         encoder_file = companions.open_encoder(text_encoder_name, family, checkpoint.architecture.text_width)
     if vae_name != NONE and family.vae_kind is None:
-        notify(f"{family.title} works on pixels, so {vae_name} is not loaded.")
+        warn(f"{family.title} works on pixels, so {vae_name} is not loaded.")
     elif vae_name != NONE:
         vae_file = companions.open_vae(vae_name, family)
     elif vae_is_used and family.vae_kind is not None:
@@ -79,15 +79,16 @@ def load_text_encoder(
     notify(f"{family.title}. {chosen}")
     _check_engine(chosen, family, checkpoint)
     if chosen.name == "torch" and precision not in ("auto", "float32"):
-        notify(f"ComfyUI computes text encoders in float32, so precision={precision} has no effect on torch.")
+        warn(f"ComfyUI computes text encoders in float32, so precision={precision} has no effect on torch.")
     return _clip(family, checkpoint, chosen, quantize, precision)
 
 
 def load_vae(vae_name: str, engine: str = "auto", precision: str = "auto", vae_channels: str = RGBA) -> comfy.sd.VAE:
     chosen = _engine(engine, "auto", precision)
     checkpoint = companions.open_vae(vae_name)
+    vae = checkpoint.architecture
     on_torch = "ComfyUI runs this VAE on torch in its own precision, under either engine."
-    notify(f"{checkpoint.architecture.family.title}. {chosen if checkpoint.architecture.runs_on_mlx else on_torch}")
+    notify(f"{titles(vae.fits, 'or')}. {chosen if vae.runs_on_mlx else on_torch}")
     return _vae(checkpoint, chosen, precision, vae_channels)
 
 
@@ -97,7 +98,7 @@ def _engine(engine: str, quantize: str, precision: str) -> Engine:
             raise QwenBridgeError(f"{name} is {value!r}. Choose one of: {', '.join(choices)}.")
     chosen = machine.choose_engine(engine)
     if chosen.name == "torch" and quantize not in ("auto", "none"):
-        notify(f"quantize={quantize} is for MLX. On torch the weights stay as they are stored.")
+        warn(f"quantize={quantize} is for MLX. On torch the weights stay as they are stored.")
     return chosen
 
 
@@ -135,7 +136,8 @@ def _clip(
 
 def _vae(checkpoint: Checkpoint[Any], engine: Engine, precision: str, channels: str) -> comfy.sd.VAE:
     vae = models.vae_loader(checkpoint.architecture.kind)(checkpoint, engine, precision)
-    return decoding_to_rgb(vae) if channels != RGBA and checkpoint.architecture.family.vae_has_alpha else vae
+    has_alpha = any(family.vae_has_alpha for family in checkpoint.architecture.families)
+    return decoding_to_rgb(vae) if has_alpha and channels != RGBA else vae
 
 
 def _refuse_missing_vae(family: Family) -> NoReturn:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoints.architecture import Architecture
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.identify import Components, find_components
+from ..checkpoints.integrity import refuse_shard
 from ..checkpoints.qwen import TextEncoder
 from ..checkpoints.safetensors_file import read_safetensors
 from ..families import FAMILIES, Family
@@ -42,6 +43,7 @@ def architectures() -> tuple[type[Architecture], ...]:
 
 def open_file(path: Path) -> Components:
     """The models in a file, by role. No weights are read."""
+    refuse_shard(path)
     return find_components(read_safetensors(path), architectures())
 
 

@@ -2,7 +2,7 @@
 
 from comfy_api.latest import io
 
-from ..encoders.layout import EXAMPLE, parse_layout
+from ..encoders.layout import EXAMPLE, parse_layout, unit_of
 from ..notices import notify
 from . import family_titles
 from .base import CATEGORY, LayoutSocket, Node
@@ -33,6 +33,7 @@ class LayoutBoxes(Node):
     @classmethod
     def run(cls, boxes: str) -> io.NodeOutput:
         layout = parse_layout(boxes)
-        for number, (left, right, top, bottom) in enumerate(layout.boxes, 1):
-            notify(f"Box {number}: left {left:g}, right {right:g}, top {top:g}, bottom {bottom:g}.")
+        for number, box in enumerate(layout.boxes, 1):
+            left, right, top, bottom = box
+            notify(f"Box {number}, in {unit_of(box)}: left {left:g}, right {right:g}, top {top:g}, bottom {bottom:g}.")
         return io.NodeOutput(layout)

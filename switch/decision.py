@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..bridge.rgb_vae import RGB, RGBA
 from ..checkpoints.architecture import Denoiser, Role
 from ..errors import TORCH_MARK
-from ..families import FAMILIES, Family
+from ..families import FAMILIES, Family, titles
 from ..loading.companions import encoder_fits
 from ..loading.folders import NONE
 from .files import ModelFile
@@ -147,13 +147,13 @@ class _Judge:
         return self._moves("QwenBridgeTextEncoderLoader", **inputs)
 
     def _vae(self, node_id: str, name: str, vae: Any) -> Verdict:
-        if (family := vae.family) is None:
+        if not (families := vae.families):
             return stays(f"{name} is {vae.title}.", is_warning=False)
         # Other models use some of these VAEs too, and one that ComfyUI runs under either engine gains nothing alone.
-        has_model = any(getattr(file.architecture, "family", None) == family for file in self._models.values())
+        has_model = any(getattr(file.architecture, "family", None) in families for file in self._models.values())
         if not (has_model or vae.runs_on_mlx):
-            return stays(f"no {family.title} model is loaded here.", is_warning=False)
-        reader = self._rgb_reader(node_id) if family.vae_has_alpha else None
+            return stays(f"no {titles(vae.fits, 'or')} model is loaded here.", is_warning=False)
+        reader = self._rgb_reader(node_id) if any(family.vae_has_alpha for family in families) else None
         verdict = self._moves("QwenBridgeVaeLoader", vae_name=name, vae_channels=RGBA if reader is None else RGB)
         return verdict._replace(text=f"Decodes to RGB over white, which {self._named(reader)} needs." if reader else "")
 

@@ -22,7 +22,7 @@ from ...encoders.prepared import CONDITIONING_KEY, VisionInput
 from ...engine.step import Floats, Ids
 from ...errors import QwenBridgeError
 from ...families import IMAGE_PAD_ID, TURN_START_ID, Family
-from ...notices import notify
+from ...notices import warn
 from .. import memory
 from ..lora.patches import EnginePatches
 from . import generation
@@ -63,7 +63,7 @@ class MlxEncoder(MlxModule):
             return
         depth = self.checkpoint.architecture.decoder.depth
         if len(self.use.layers) > 1:
-            notify(f"{self.family.title} reads fixed layers, so CLIP Set Last Layer changes nothing.")
+            warn(f"{self.family.title} reads fixed layers, so CLIP Set Last Layer changes nothing.")
         elif not -depth <= layer < 0:
             raise QwenBridgeError(f"CLIP Set Last Layer asks for layer {layer}. Choose one from -{depth} to -1.")
         else:
@@ -83,8 +83,8 @@ class MlxEncoder(MlxModule):
             self._recent = dict([*self._recent.items(), (key, states)][-RECENT_PROMPTS:])
 
         kept = np.ones(len(states), dtype=bool)
-        turns = np.flatnonzero(ids == TURN_START_ID)
-        if 0 < self.use.dropped_turns < len(turns):  # a raw prompt may have fewer
+        turns = [0, *np.flatnonzero(ids == TURN_START_ID)[1:]]  # where each starts
+        if self.use.dropped_turns < len(turns):  # a raw prompt may have fewer
             kept[: turns[self.use.dropped_turns] + self.use.dropped_tokens] = False
         if images and not tokens.get("keep_vision"):
             # The denoiser puts each reference's latent where its vision tokens were.

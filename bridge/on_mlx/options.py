@@ -7,7 +7,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...engine.step import Hook
 from ...errors import USE_TORCH, refuse
-from ...notices import notify
+from ...notices import warn
 from ..family import Bridge, Options
 
 # By what users know them as.
@@ -28,7 +28,12 @@ FOR_OTHER_MODELS = {
     "activations_shape", "ar_config", "ar_state", "audio_embeds", "block", "chroma_radiance_options",
     "minimax_h3_sigma_shift_audio", "minimax_h3_sigma_shift_video", "transformer_index",
 }  # fmt: skip
-KNOWN_OPTIONS = {*REFUSED, *READ, *AROUND_THE_MODEL, *TORCH_BOOKKEEPING, *FOR_OTHER_MODELS}
+# RES4LYF's sampler sets these at every run, for its own replacements of models. Alone they ask for nothing.
+FOR_OTHER_PACKS = {
+    "ExtraOptions", "model_sampling", "regional_conditioning_floor", "regional_conditioning_weight", "row",
+    "sigma_next", "update_cross_attn", "x_init", "x_tmp", "z_",
+}  # fmt: skip
+KNOWN_OPTIONS = {*REFUSED, *READ, *AROUND_THE_MODEL, *TORCH_BOOKKEEPING, *FOR_OTHER_MODELS, *FOR_OTHER_PACKS}
 
 # `MlxDenoiser` runs the last kind, and ComfyUI runs the others. A new kind might belong inside the model.
 KNOWN_WRAPPERS = {
@@ -55,11 +60,11 @@ def mention_unknown(bridge: Bridge, options: Options, mentioned: set[str]) -> No
 
     They are not refused, because many packs keep state here for a wrapper of their own, which works.
     """
-    unknown = {str(key) for key in options if key not in KNOWN_OPTIONS and key not in bridge.options_read}
+    unknown = {str(key) for key in options.keys() - KNOWN_OPTIONS - {*bridge.options_read} if options[key] is not None}
     unknown |= {f"wrappers.{kind}" for kind in options.get("wrappers", {}) if kind not in KNOWN_WRAPPERS}
     if new := unknown - mentioned:
         mentioned.update(new)
-        notify(
+        warn(
             f"A node has set {', '.join(sorted(new))} in transformer_options, which a model on MLX does not read. "
             f"If that node has no effect, {USE_TORCH}."
         )

@@ -139,9 +139,15 @@ class Model:
             queries = slice(len(text), len(text) + len(target)) if place.is_last else ALL_TOKENS
             return block(x, modulation, rope, attentions[len(self.double_blocks) + place.number], queries)
 
-        xs = {"txt": text_states, "img": mx.concatenate([target, *reference_states])}
-        x = mx.concatenate(list(self.double_blocks.run(xs, double, step.hooks).values()))
-        x = self.single_blocks.run(x, single, step.hooks)
+        def through_double_blocks() -> mx.array:
+            xs = self.double_blocks.run(
+                {"txt": text_states, "img": mx.concatenate([target, *reference_states])}, double, step.hooks
+            )
+            return mx.concatenate(list(xs.values()))
+
+        x = self.single_blocks.run(
+            through_double_blocks(), single, step.hooks
+        )  # so that no name holds an earlier state
         shift, scale = _modulation(self.final_modulation(time), 2)
         return self.final_linear(modulated(x, scale, shift)).T.reshape(latent.shape)
 

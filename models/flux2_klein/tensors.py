@@ -1,10 +1,20 @@
 """FLUX.2 klein: 4B and 9B, distilled, base and KV."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ...checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES, Denoiser, Shapes, count_blocks, linear, norms, stack
+from ...checkpoints.architecture import (
+    HEAD_WIDTH,
+    TIME_FEATURES,
+    Denoiser,
+    Shapes,
+    cache_values,
+    count_blocks,
+    linear,
+    norms,
+    stack,
+)
+from ...checkpoints.config import Config
 from ...checkpoints.source import Shape
 from ...families import FLUX2_KLEIN
 
@@ -49,13 +59,14 @@ class Flux2Klein(Denoiser):
         "single_blocks.*.norm.key_norm": ("single_transformer_blocks.*.attn.norm_k",),
     }
     swapped_names: ClassVar = {"final_layer.adaLN_modulation.1": "norm_out.linear"}
+    released_depths: ClassVar = {3072: 25, 4096: 32}
     lookalikes = (
         (("double_stream_modulation_img.", "guidance_in."), "FLUX.2 dev, not klein"),
         (("double_stream_modulation_img.linear.",), "a FLUX.2 model in diffusers' layout, not ComfyUI's single file"),
     )
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "Flux2Klein":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "Flux2Klein":
         width, text_width = shapes["txt_in.weight"]
         return cls(
             width=width,
@@ -100,7 +111,7 @@ class Flux2Klein(Denoiser):
 
     def reference_cache_values(self, reference_tokens: int) -> int:
         """The KV variant's keys and values, which all conditionings share."""
-        return 2 * (self.double_depth + self.single_depth) * reference_tokens * self.width
+        return cache_values(self.double_depth + self.single_depth, self.width, reference_tokens)
 
 
 ARCHITECTURE = Flux2Klein

@@ -1,11 +1,11 @@
 """The first and the second Flux VAE. ComfyUI loads and runs them, so they only need recognising."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ...checkpoints.architecture import Shapes, Vae
+from ...checkpoints.config import Config
 from ...checkpoints.source import Shape
+from ...families import titles
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,13 @@ class FluxVae(Vae):
 
     @property
     def title(self) -> str:
-        user = f", as {self.family.title} uses" if self.family else ""
+        user = f", as {titles(self.fits, 'or')} uses" if self.families else ""
         return f"a VAE with {self.latent_channels} latent channels{user}"
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "FluxVae":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "FluxVae":
+        if len(shapes["decoder.conv_in.weight"]) != 4:
+            raise ValueError("a video VAE, whose kernels have a third side")
         packed = 4 if "bn.running_mean" in shapes else 1  # the second packs 2 x 2 cells into one
         return cls(shapes["decoder.conv_in.weight"][1] * packed)
 

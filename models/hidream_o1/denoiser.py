@@ -42,13 +42,13 @@ class Model:
         sigma = np.float32(step.sigma)
         noisy = mx.array(pixels)
         target = self._embed(noisy)
-        x = mx.concatenate([self.t_embedder(float((1 - sigma) * 1000)), target, *reference_states])
+        time = self.t_embedder(float((1 - sigma) * 1000))
 
         def through(layer: DecoderLayer, x: mx.array, place: Place) -> mx.array:
             queries = slice(1, 1 + len(target)) if place.is_last else ALL_TOKENS
             return layer(x, rope, attention_with_past(prefix[place.number], self.runtime), queries)
 
-        x = self.layers.run(x, through, step.hooks)
+        x = self.layers.run(mx.concatenate([time, target, *reference_states]), through, step.hooks)
         _, height, width = pixels.shape
         patches = self.final_layer(self.norm(x)).reshape(height // PATCH, width // PATCH, 3, PATCH, PATCH)
         clean = patches.transpose(2, 0, 3, 1, 4).reshape(pixels.shape)

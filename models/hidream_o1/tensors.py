@@ -1,11 +1,11 @@
 """HiDream-O1: Qwen3-VL with pixel patches in and out."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import ClassVar
 
 from ...checkpoints.architecture import TIME_FEATURES, Denoiser, Shapes, linear, under
-from ...checkpoints.qwen import QWEN3_VL_THETA, Decoder, Tower
+from ...checkpoints.config import Config
+from ...checkpoints.qwen import Decoder, Tower
 from ...checkpoints.source import Shape
 from ...families import HIDREAM_O1
 
@@ -21,6 +21,7 @@ class HiDreamO1(Denoiser):
     family = HIDREAM_O1
     signature = ("t_embedder1.mlp.0.weight", "x_embedder.proj1.weight")
     ignored_prefixes = ("lm_head.",)
+    released_depths: ClassVar = {4096: 36}
     lookalikes = ((("double_stream_blocks.", "caption_projection."), "HiDream-I1, not HiDream-O1"),)
     text_width = 1
 
@@ -29,9 +30,9 @@ class HiDreamO1(Denoiser):
         object.__setattr__(self, "mlp_width", self.decoder.mlp_width)
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "HiDreamO1":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "HiDreamO1":
         return cls(
-            Decoder.from_shapes(shapes, "language_model", config, QWEN3_VL_THETA),
+            Decoder.from_shapes(shapes, "language_model", config),
             Tower.from_shapes(shapes, "visual", config),
             shapes["x_embedder.proj1.weight"][0],
         )

@@ -166,6 +166,6 @@ def _centred_grid(position: int, rows: int, columns: int) -> NDArray[np.int64]:
 
 
 def _bfloat16(value: np.float32) -> np.float32:
-    """Round half to even, on the host, where it costs no evaluation."""
+    """Round half to even, in numpy, where it costs no evaluation."""
     bits = int(value.view(np.uint32))
     return np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)

@@ -1,10 +1,20 @@
 """Qwen-Image 2.1, base and Turbo."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ...checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES, Denoiser, Shapes, count_blocks, linear, norms, stack
+from ...checkpoints.architecture import (
+    HEAD_WIDTH,
+    TIME_FEATURES,
+    Denoiser,
+    Shapes,
+    cache_values,
+    count_blocks,
+    linear,
+    norms,
+    stack,
+)
+from ...checkpoints.config import Config
 from ...checkpoints.source import Shape
 from ...families import QWEN_IMAGE_21
 
@@ -22,6 +32,7 @@ class QwenImage21(Denoiser):
     family = QWEN_IMAGE_21
     signature = ("txt_in.text_norm.weight", "modulation.1.weight", "img_in.weight", "proj_out.weight")
     other_names: ClassVar = {"*.img_mlp.gate_up": ("*.img_mlp.gate_layer", "*.img_mlp.proj")}
+    released_depths: ClassVar = {4096: 32}
     lookalikes = (
         ((".linear_attn.",), "a Qwen3.5 language model, such as Qwen-Image 2.1's prompt rewriter, not a text encoder"),
         (("transformer_blocks.0.img_mod.", "txt_norm."), "the older Qwen-Image model, not Qwen-Image 2.1"),
@@ -29,7 +40,7 @@ class QwenImage21(Denoiser):
     )
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "QwenImage21":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "QwenImage21":
         width, mlp_width = shapes["transformer_blocks.0.img_mlp.out.weight"]
         return cls(width, mlp_width, count_blocks(shapes, "transformer_blocks"), shapes["txt_in.text_norm.weight"][0])
 
@@ -55,7 +66,7 @@ class QwenImage21(Denoiser):
         )
 
     def cached_values(self, text_tokens: int, reference_tokens: int) -> int:
-        return 2 * self.depth * (text_tokens + reference_tokens) * self.width
+        return cache_values(self.depth, self.width, text_tokens + reference_tokens)
 
 
 ARCHITECTURE = QwenImage21

@@ -1,12 +1,11 @@
 """Qwen-Image 2.1's RGBA VAE: Wan 2.2's video design, cut down to one frame."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 from ...checkpoints.architecture import Architecture, Shapes, Vae, under
+from ...checkpoints.config import Config
 from ...checkpoints.source import Shape
 from ...families import QWEN_IMAGE_21
 
@@ -43,7 +42,7 @@ class VideoVae(Vae):
         return "the video VAE of Wan 2.2"
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "VideoVae":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "VideoVae":
         return cls(shapes["decoder.conv1.weight"][1])
 
     def shapes(self) -> dict[str, Shape]:
@@ -62,6 +61,11 @@ class QwenImage21Vae(Vae):
     signature = ("decoder.middle.0.residual.0.gamma", "decoder.upsamples.0.upsamples.0.residual.2.weight")
     lookalikes = (
         (("decoder.upsamples.0.residual.", "decoder.head.0.gamma"), "the VAE of the older Qwen-Image or of Wan 2.1"),
+        (("decoder.norm_out.gamma", ".upsamplers.0.resample."), "the VAE of the older Qwen-Image or of Wan 2.1"),
+        (
+            ("decoder.norm_out.gamma", ".upsampler.resample."),
+            "the VAE of Qwen-Image 2.1 or of Wan 2.2 in diffusers' layout, not ComfyUI's single file",
+        ),
     )
 
     @property
@@ -69,7 +73,7 @@ class QwenImage21Vae(Vae):
         return f"the VAE of {QWEN_IMAGE_21.title}"
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> Architecture:
+    def from_shapes(cls, shapes: Shapes, config: Config) -> Architecture:
         if shapes["decoder.head.2.weight"][2:] == (3, 3, 3):  # frames, rows, columns
             return VideoVae.from_shapes(shapes, config)
         return cls(shapes["encoder.conv1.weight"][0], shapes["decoder.head.0.gamma"][0])

@@ -1,12 +1,15 @@
 """Z-Image: caption and picture are refined apart, then pass one stack of blocks together."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 
 from ...engine.layers import ALL_TOKENS, TimeEmbedding, heads, modulated, rms_norm, silu, swiglu
 from ...engine.memo import Memo
 from ...engine.rope import Rope, axial_rope, grid
-from ...engine.step import Floats, Place, Step
+from ...engine.step import Floats, Hook, Place, Step
 from ...engine.weights import Weights
 from .tensors import PATCH, ROPE_AXES, ROPE_THETA, TOKEN_MULTIPLE
 
@@ -73,7 +76,8 @@ class Model:
             self.memo.forget("picture")
             self._sigma = sigma
         key = (latent, start if rows * columns % TOKEN_MULTIPLE else 0)
-        picture = self.memo.get("picture", key, lambda: self._picture(latent, rope[start:], time))
+        refine = partial(self._picture, latent, rope[start:], time, step.hooks)
+        picture = refine() if step.hooks else self.memo.get("picture", key, refine)  # a hook is in no key
 
         def through(block: Block, x: mx.array, place: Place) -> mx.array:
             return block(x, rope, time, slice(start, end) if place.is_last else ALL_TOKENS)
@@ -88,12 +92,12 @@ class Model:
         rope = self._rope(len(x), 0, 0)
         return self.context_refiner.run(x, lambda block, x, _: block(x, rope))
 
-    def _picture(self, latent: Floats, rope: Rope, time: mx.array) -> mx.array:
+    def _picture(self, latent: Floats, rope: Rope, time: mx.array, hooks: Sequence[Hook]) -> mx.array:
         channels, height, width = latent.shape
         even = np.pad(latent, ((0, 0), (0, -height % PATCH), (0, -width % PATCH)), mode="wrap")
         patches = self.runtime.array(even).reshape(channels, -1, PATCH, even.shape[2] // PATCH, PATCH)
         x = _filled(self.x_embedder(patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)), self.x_pad_token)
-        return self.noise_refiner.run(x, lambda block, x, _: block(x, rope, time))
+        return self.noise_refiner.run(x, lambda block, x, _: block(x, rope, time), hooks)
 
     def _rope(self, caption_length: int, rows: int, columns: int) -> Rope:
         caption = np.arange(1, caption_length + 1)[:, None] * np.array([1, 0, 0])

@@ -1,10 +1,10 @@
 """Z-Image, Turbo and base."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES, Denoiser, Shapes, count_blocks, linear, norms, stack
+from ...checkpoints.config import Config
 from ...checkpoints.source import Shape
 from ...families import Z_IMAGE
 
@@ -35,11 +35,12 @@ class ZImage(Denoiser):
         "x_embedder": ("all_x_embedder.2-1",),
         "final_layer.*": ("all_final_layer.2-1.*",),
     }
+    released_depths: ClassVar = {3840: 34}
     ignored_prefixes = ("norm_final.",)
     lookalikes = ((("cap_embedder.", "siglip_embedder."), "Z-Image Omni, not Z-Image Turbo or base"),)
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, config: Mapping[str, Any]) -> "ZImage":
+    def from_shapes(cls, shapes: Shapes, config: Config) -> "ZImage":
         width, text_width = shapes["cap_embedder.1.weight"]
         modulation_width, time_width = shapes["t_embedder.mlp.2.weight"]
         return cls(

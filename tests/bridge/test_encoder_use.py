@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 from qwenbridge import FAMILIES, PromptTokenizer
@@ -11,9 +12,10 @@ from support import oracles, tiny
 from support.compare import relative_error
 
 
-def test_the_final_norm_and_the_cut_follow_the_row(models, files):
+@pytest.mark.parametrize(("turns", "tokens"), [(1, 3), (0, 17)])
+def test_the_final_norm_and_the_cut_follow_the_row(models, files, turns, tokens):
     z_image = FAMILIES["z_image"]
-    use = replace(z_image.encoder, layers=(-1,), final_norm=True, dropped_turns=1, dropped_tokens=3)
+    use = replace(z_image.encoder, layers=(-1,), final_norm=True, dropped_turns=turns, dropped_tokens=tokens)
     family = replace(z_image, template=FAMILIES["qwen_image_21"].template, encoder=use)
     checkpoint = open_checkpoint(models / "text_encoders" / files["z_image"].text_encoder_name)
     clip = load_clip(family, checkpoint, "none", "float32")

@@ -1,11 +1,13 @@
 """A source of weights: its models by role, and tensors that lie in several files."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from qwenbridge import QwenBridgeError
+from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.bridge import torch_engine
 from qwenbridge.checkpoints.identify import find_components
 from qwenbridge.checkpoints.memory import Plan
@@ -13,6 +15,7 @@ from qwenbridge.checkpoints.safetensors_file import read_safetensors
 from qwenbridge.checkpoints.source import Source
 from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
+from qwenbridge.loading.companions import open_vae
 from qwenbridge.models import architectures, open_checkpoint, open_file
 from support import tiny
 from support.engine import DENOISERS, open_weights, step
@@ -37,7 +40,17 @@ def test_a_file_gives_its_models_by_role(tmp_path, all_in_one):
     found = open_file(zero_file(all_in_one, tmp_path / "all.safetensors"))
     assert list(found) == ["diffusion model", "text encoder", "VAE"]
     assert (found["diffusion model"].architecture, found["text encoder"].architecture) == (tiny.Z_IMAGE, tiny.QWEN3)
-    assert found["VAE"].architecture.family.name == "z_image"
+    assert [family.name for family in found["VAE"].architecture.families] == ["z_image"]
+
+
+def test_a_vae_serves_every_family_of_its_kind_and_channels(monkeypatch, files):
+    twin, other_kind = (replace(FAMILIES["z_image"], name=name, vae_kind=name) for name in ("flux_vae", "wan_vae"))
+    architectures()  # from the real table
+    for family in (twin, other_kind):
+        monkeypatch.setitem(FAMILIES, family.name, family)
+    assert open_vae(files["z_image"].vae_name, twin).architecture.families == [FAMILIES["z_image"], twin]
+    with pytest.raises(QwenBridgeError, match="needs its own VAE"):
+        open_vae(files["z_image"].vae_name, other_kind)
 
 
 def test_a_faulty_part_fails_only_when_it_is_asked_for(tmp_path, all_in_one):

@@ -2,17 +2,23 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qwenbridge import QwenBridgeError, notices, parse_layout
 from qwenbridge.encoders.layout_drawing import box_corners, draw_layout
+from qwenbridge.nodes.layout import LayoutBoxes
 
 BOXES = ((0.1, 0.45, 0.2, 0.9), (50, 95, 5, 95))
 PLAIN = "[[0.1, 0.45, 0.2, 0.9], [50, 95, 5, 95]]"
 NUMBER = st.integers(-5000, 5000) | st.floats(allow_nan=False, allow_infinity=False)
 BOX = st.tuples(NUMBER, NUMBER, NUMBER, NUMBER)
+
+
+def is_in_one_unit(box):
+    return (max(map(abs, box[:2])) <= 1) == (max(map(abs, box[2:])) <= 1)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +57,11 @@ def test_one_box_needs_no_list_around_it(text):
         (f'{{"regions": {PLAIN}}}', "holds no boxes.*layout_bboxes"),
         ("[[0, 1, 0, 1]\n [0, 1, 0, 1]]", r"line 2, column 2, at '\[0, 1, 0, 1\]\]'"),
         ("```json\n[[0，1，0，x]]```", "line 2, column 9, at 'x"),
-        ("[[0, 1, 0, 1]", "line 1, column 14, where it ends"),
+        ("[[0, 1, 0, 1]", r"line 1, column 14, where it ends: it lacks the closing \]\."),
+        ('{"boxes": [[0, 1, 0, 1\n```', r"it lacks the closing \]\]\}\."),
+        ("[[0.1, 45, 0.2, 0.9], [0.5, 0.95, 0.05, 0.95]]", "Box 1 has 45, so all its numbers count as percent"),
+        ("[[0, 1, 0, 1], [0.55, 1.05, 0.2, 0.9]]", "Box 2 has 1.05,"),
+        ("[[0.1, 0.45, 200, 900]]", "Box 1 has 900, so all its numbers count as pixels"),
         ("[0, 1, 0, 1], [0, 1, 0, 1]", "line 1, column 13"),
         (f"Here are the boxes: {PLAIN}", "line 1, column 1, at 'Here"),
         ("[[0,1, 0,45, 0,2, 0,9]]", "Box 1 is .*decimal points"),
@@ -72,7 +82,9 @@ def test_a_fault_is_named_with_its_place(text, message):
 
 
 @given(
-    st.lists(st.tuples(BOX, st.sampled_from([None, "bbox", "box"]), st.text()), min_size=1, max_size=5),
+    st.lists(
+        st.tuples(BOX.filter(is_in_one_unit), st.sampled_from([None, "bbox", "box"]), st.text()), min_size=1, max_size=5
+    ),
     st.sampled_from([None, "layout_bboxes", "bboxes", "boxes", "bbox_list"]),
     st.sampled_from([None, 2, "\t"]),
     st.booleans(),
@@ -123,3 +135,18 @@ def test_a_fraction_just_over_the_edge_is_read_as_the_authors_do_with_a_notice()
     with notices.collect() as given:
         assert box_corners((0.55, 1.05, 0.2, 0.9), (2048, 2048)) == (11, 4, 22, 18)
     assert "read as percent" in given[0]
+
+
+@pytest.mark.parametrize("boxes", [BOXES, np.array(BOXES), {"layout_bboxes": [{"bbox": list(box)} for box in BOXES]}])
+def test_boxes_need_not_be_text(boxes):
+    assert parse_layout(boxes).boxes == BOXES
+
+
+def test_the_node_shows_each_boxs_unit():
+    with notices.collect() as shown:
+        LayoutBoxes.run("[[0, 0.5, 0, 1], [50, 95, 5, 95], [10, 450, 20, 90]]")
+    assert [line.partition(":")[0] for line in shown] == [
+        "Box 1, in fractions",
+        "Box 2, in percent",
+        "Box 3, in pixels",
+    ]

@@ -16,6 +16,7 @@ from qwenbridge.bridge import machine, torch_engine
 from qwenbridge.bridge.lora.apply import apply_lora
 from qwenbridge.checkpoints.architecture import is_block_matrix
 from qwenbridge.checkpoints.memory import weight_bytes
+from qwenbridge.engine.blocks import Blocks
 from qwenbridge.engine.step import Hook
 from support import calls, loras, quantised, tiny
 from support.compare import relative_error
@@ -64,7 +65,7 @@ def test_its_parts_agree_and_its_files_are_known_by_their_headers(family, own, m
     checkpoint = registry.open_checkpoint(models / "diffusion_models" / own.model_name)
     assert (checkpoint.architecture, checkpoint.unused) == (own.architecture, ())
     if family.vae_kind:
-        assert registry.open_checkpoint(models / "vae" / own.vae_name).architecture.family is family
+        assert registry.open_checkpoint(models / "vae" / own.vae_name).architecture.fits(family)
 
 
 def test_every_recipe_draws_a_picture_of_the_size_asked_for(family, loaded, prompts):
@@ -161,7 +162,7 @@ def test_streamed_it_keeps_no_block_and_gives_the_same(family, engine_file):
     assert mx.get_active_memory() - before <= weight_bytes(checkpoint, weights.plan, outside_blocks)
 
 
-def test_a_hook_meets_every_block_of_a_step_in_order_and_changes_the_result(family, engine_file):
+def test_a_hook_meets_every_block_of_a_step_in_order_and_changes_the_result(monkeypatch, family, engine_file):
     places = []
 
     class Halving(Hook):
@@ -174,7 +175,13 @@ def test_a_hook_meets_every_block_of_a_step_in_order_and_changes_the_result(fami
     plain = step(family.name, model)
     assert np.array_equal(step(family.name, model, hooks=(Hook(),)), plain)
     assert relative_error(step(family.name, model, hooks=(Halving(),)), plain) > 1e-2
-    for stack in {place.stack for place in places}:
+    stacks, states = set(), Blocks.states
+    monkeypatch.setattr(
+        Blocks, "states", lambda own, *rest, **more: stacks.add(own._stack) or states(own, *rest, **more)
+    )
+    step(family.name, model, sigma=0.25)
+    assert stacks == {place.stack for place in places}, "These run again at a new sigma."
+    for stack in stacks:
         found = [(place.number, place.is_last) for place in places if place.stack == stack]
         assert found == [(number, number == len(found) - 1) for number in range(len(found))]
         assert not any(f"{stack}.{len(found)}." in name for name in weights.checkpoint.tensors)

@@ -48,7 +48,7 @@ GROUPS = {
     "scaling": Group("ten times the prompt, the references and the runs"),
     "generation": Group("the prompt enhancer's tokens a second, against mlx-lm"),
 }
-OTHER_NAMES = {"writing": "generation"}
+OTHER_NAMES = {"writing": "generation"}  # that scripts may have
 
 
 def parse() -> argparse.Namespace:

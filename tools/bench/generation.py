@@ -54,16 +54,16 @@ def rows(setting: Setting) -> list[Row]:
         "ours": lambda: generate(ours, ids, text_positions(ids.tolist()), 2 * TOKENS, Sampling()),
         "mlx_lm": lambda: (int(token) for token, _ in generate_step(mx.array(ids), theirs, max_tokens=2 * TOKENS)),
     }
-    expected, written = (list(islice(writer(), TOKENS)) for writer in writers.values())
+    expected, generated = (list(islice(generator(), TOKENS)) for generator in writers.values())
     # In bfloat16, near ties among made-up logits part the two replies sooner or later.
     compared = TOKENS if PRECISION == "float32" else 1
-    if written[:compared] != expected[:compared]:
-        raise RuntimeError(f"mlx-lm wrote {written}, and we wrote {expected}.")
+    if generated[:compared] != expected[:compared]:
+        raise RuntimeError(f"mlx-lm wrote {generated}, and we wrote {expected}.")
 
     rates: dict[str, list[float]] = {name: [] for name in writers}
     for _ in range(ROUNDS):
-        for name, writer in writers.items():
-            rates[name].append(_rate(writer()))
+        for name, generator in writers.items():
+            rates[name].append(_rate(generator()))
     figures = {f"{name}_tokens_a_second": spread(samples) for name, samples in rates.items()}
     own, other = (each["median"] for each in figures.values())
     target = f"at least {SHARE} of mlx-lm's tokens a second"

@@ -1,0 +1,85 @@
+"""The Qwen3-VL config.json beside a model file, for the few settings that shapes cannot tell."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..errors import QwenBridgeError
+
+
+@dataclass(frozen=True)
+class Section:
+    """A setting that is missing or null takes its default. A number may be in quotes."""
+
+    values: Mapping[str, Any]
+    title: str
+
+    def within(self, *names: str) -> "Section":
+        """This section, with the first of these inner ones laid over it."""
+        inner: Any = next((self.values[name] for name in names if self.values.get(name)), {})
+        return Section(
+            {**self.values, **self._checked(names[0], inner, isinstance(inner, dict), "an object")}, self.title
+        )
+
+    def number(self, name: str, default: float) -> float:
+        if (value := self.values.get(name)) is None:
+            return default
+        self._checked(name, value, 0 < _as_number(value) < math.inf, "a number above 0")
+        return _as_number(value)
+
+    def count(self, name: str, default: int) -> int:
+        number = self.number(name, default)
+        return int(self._checked(name, number, number == int(number), "a whole number"))
+
+    def counts(self, name: str, default: tuple[int, ...], length: int) -> tuple[int, ...]:
+        if (values := self.values.get(name)) is None:
+            return default
+        numbers = [_as_number(value) for value in values] if isinstance(values, list) else []
+        fits = len(numbers) == length and all(number >= 0 and number.is_integer() for number in numbers)
+        self._checked(name, values, fits, f"a list of {length} whole numbers")
+        return tuple(map(int, numbers))
+
+    def _checked(self, name: str, value: Any, is_right: bool, wanted: str) -> Any:
+        if not is_right:
+            raise QwenBridgeError(f"In {self.title}, {name} is {value!r}. Make it {wanted}, or remove that file.")
+        return value
+
+
+@dataclass(frozen=True)
+class Config:
+    """It is read only if a model asks, since model folders hold many files and it may be for another."""
+
+    model_file: Path
+
+    @property
+    def path(self) -> Path:
+        return self.model_file.with_name("config.json")
+
+    def section(self, name: str, width: int) -> Section:
+        """Empty if the config is for a model of another width."""
+        title = f"the config.json beside {self.model_file.name}"
+        values = self._values.get(name)
+        section = Section(values if isinstance(values, dict) else {}, title)
+        return section if section.count("hidden_size", width) == width else Section({}, title)
+
+    @cached_property
+    def _values(self) -> Mapping[str, Any]:
+        try:
+            config = json.loads(self.path.read_bytes()) if self.path.is_file() else {}
+        except (ValueError, RecursionError) as error:
+            raise QwenBridgeError(
+                f"The config.json beside {self.model_file.name} is no JSON ({error}). Remove it."
+            ) from None
+        return config if isinstance(config, dict) and config.get("model_type") == "qwen3_vl" else {}
+
+
+def _as_number(value: Any) -> float:
+    """NaN for what is none."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
