@@ -7,10 +7,12 @@ from contextvars import ContextVar
 
 logger = logging.getLogger("qwenbridge")
 
-_collected: ContextVar[list[str] | None] = ContextVar("qwenbridge_notices", default=None)
+Listener = Callable[[str], None]
+
+_collecting: ContextVar[tuple[list[str], Listener | None] | None] = ContextVar("qwenbridge_notices", default=None)
 
 # Told of the notices that nobody collects. Inside ComfyUI those arise while a stock node uses one of our objects.
-listeners: list[Callable[[str], None]] = []
+listeners: list[Listener] = []
 
 
 class Warned(str):
@@ -24,23 +26,25 @@ def warn(text: str) -> None:
 
 def notify(text: str) -> None:
     """Log `text` and show it on the running node."""
-    collected = _collected.get()
+    collected, own_listener = _collecting.get() or (None, None)
     if collected is not None and text in collected:
         return
     logger.log(logging.WARNING if isinstance(text, Warned) else logging.INFO, "QwenBridge: %s", text)
-    if collected is not None:
-        collected.append(text)
+    if collected is None:
+        for listener in listeners:
+            listener(text)
         return
-    for listener in listeners:
-        listener(text)
+    collected.append(text)
+    if own_listener:
+        own_listener(text)
 
 
 @contextmanager
-def collect() -> Iterator[list[str]]:
-    """Gather the notices given inside the block, each once."""
+def collect(listener: Listener | None = None) -> Iterator[list[str]]:
+    """Gather the notices given inside the block, each once. `listener` hears of each as it is given."""
     collected: list[str] = []
-    token = _collected.set(collected)
+    token = _collecting.set((collected, listener))
     try:
         yield collected
     finally:
-        _collected.reset(token)
+        _collecting.reset(token)

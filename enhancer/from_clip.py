@@ -17,7 +17,7 @@ from ..encoders.passthrough import PassthroughEncoder
 from ..encoders.vocabulary import qwen_vocabulary
 from ..errors import QwenBridgeError
 from ..families import TURN_END_ID
-from ..notices import notify
+from ..notices import warn
 from .chat import TOP_K, TOP_P, Chat, Generate, OnToken, Request
 from .chat_families import THINK_TAGS, THOUGHT_CHANNEL, Marks
 from .decoding import IncrementalTranscript, Transcript
@@ -40,7 +40,7 @@ def clip_chat(clip: CLIP, request: Request) -> Chat:
         return _qwen3_chat(request, generate, hasattr(generator, "visual"))
     opening, closing = _frame(clip, request.thinking)
     if not closing:
-        notify("ComfyUI has no chat template for this CLIP, so it may go on with your text instead of rewriting it.")
+        warn("ComfyUI has no chat template for this CLIP, so it may go on with your text instead of rewriting it.")
     return Chat(
         ids=[*opening, *_spelled_out(clip, f"{request.instructions}\n\n{request.prompt}"), *closing],
         lead_in=lead_in(clip.decode(closing), _CORE_MARKS),

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ..encoders.prompt import MAX_PROMPT_CHARACTERS
 from ..errors import QwenBridgeError
-from ..notices import notify
+from ..notices import warn
 from .chat import Chat, Request
 from .cleaning import LoopWatch, is_refusal, lost_lettering, repeats_itself, unwrap
 from .instructions import DEFAULT_INSTRUCTIONS, SHORTEST_ANSWER
@@ -40,7 +40,7 @@ def rewrite(
         request, prompt=original.strip(), instructions=request.instructions.strip() or DEFAULT_INSTRUCTIONS
     )
     if not request.prompt and request.instructions == DEFAULT_INSTRUCTIONS:
-        notify("The prompt is empty, so there is nothing to enhance.")
+        warn("The prompt is empty, so there is nothing to enhance.")
         return Reply(original, "")
 
     chat = open_chat(request)
@@ -53,24 +53,22 @@ def rewrite(
     reply = unwrap(split_reply(chat.lead_in + chat.transcript.whole(), chat.marks))
 
     if listener.ending == "loop" or repeats_itself(reply.prompt):
-        notify(
-            f"The model kept repeating itself. {_UNCHANGED} Try another seed, a higher temperature or a larger model."
-        )
+        warn(f"The model kept repeating itself. {_UNCHANGED} Try another seed, a higher temperature or a larger model.")
     elif is_refusal(reply.prompt) or (listener.ending == "stop" and _is_too_short(request, reply.prompt)):
-        notify(f'The model answered "{reply.prompt[:200]}". {_UNCHANGED} Try another seed or a larger model.')
+        warn(f'The model answered "{reply.prompt[:200]}". {_UNCHANGED} Try another seed or a larger model.')
     elif any(character.isalnum() for character in reply.prompt):
         if listener.ending == "limit":
-            notify(f"The new prompt was cut off after {limit:,} tokens. {remedy}.")
+            warn(f"The new prompt was cut off after {limit:,} tokens. {remedy}.")
         elif request.thinking and not reply.reasoning:
-            notify("Thinking is on, but this model wrote no reasoning.")
+            warn("Thinking is on, but this model wrote no reasoning.")
         for lettering in lost_lettering(original, reply.prompt):
-            notify(f'The new prompt lacks your lettering "{lettering}". Try another seed or a larger model.')
+            warn(f'The new prompt lacks your lettering "{lettering}". Try another seed or a larger model.')
         return reply
     elif listener.ending == "limit":
         advice = f"{remedy}, or turn thinking off" if request.thinking else remedy
-        notify(f"The model used all {limit:,} tokens before it came to a prompt. {_UNCHANGED} {advice}.")
+        warn(f"The model used all {limit:,} tokens before it came to a prompt. {_UNCHANGED} {advice}.")
     else:
-        notify(f"The model wrote no prompt. {_UNCHANGED} Try another seed or other instructions.")
+        warn(f"The model wrote no prompt. {_UNCHANGED} Try another seed or other instructions.")
     return Reply(original, reply.reasoning)
 
 

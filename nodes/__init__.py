@@ -5,11 +5,12 @@ from server import PromptServer
 
 from .. import notices
 from ..switch.hook import install_switch
-from .base import send_from_running_node
+from .base import show_notice
 from .encode import Encode
 from .enhance import Enhance
 from .images import Images
 from .inspect import Inspect
+from .jobs import install_jobs
 from .layout import LayoutBoxes
 from .loader import Loader
 from .lora import Lora
@@ -40,8 +41,9 @@ NODES: list[type[io.ComfyNode]] = [
 
 class QwenBridgeExtension(ComfyExtension):
     async def on_load(self) -> None:
-        notices.listeners.append(lambda text: send_from_running_node("qwenbridge.notice", text=text))
+        notices.listeners.append(show_notice)
         if server := getattr(PromptServer, "instance", None):
+            install_jobs(server)
             install_switch(server)
             if not server.app.frozen:  # as it is when a pack is loaded into a running server
                 server.app.middlewares.append(sort_our_templates)

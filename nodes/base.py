@@ -3,10 +3,9 @@
 from typing import Any
 
 from comfy_api.latest import io
-from comfy_execution.utils import get_executing_context
-from server import PromptServer
 
 from .. import notices
+from .jobs import Ui, remember, send_from_running_node
 
 CATEGORY = "QwenBridge"
 
@@ -14,12 +13,14 @@ ReferencesSocket = io.Custom("QWENBRIDGE_REFERENCES")
 LayoutSocket = io.Custom("QWENBRIDGE_LAYOUT")
 
 
-def send_from_running_node(event: str, **fields: str) -> None:
-    """Tell the canvas about whichever node is running, ours or not, when there is a server."""
-    context = get_executing_context()
-    server = getattr(PromptServer, "instance", None)
-    if context is not None and server is not None:
-        server.send_sync(event, {"node": context.node_id, **fields}, server.client_id)
+def show_notice(text: str) -> None:
+    """Show a notice at once on whichever node is running, ours or not."""
+    send_from_running_node("qwenbridge.notice", text=text, is_warning=isinstance(text, notices.Warned))
+    remember(_notices_ui([text]))
+
+
+def _notices_ui(given: list[str]) -> Ui:
+    return {"text": given, "qwenbridge_warnings": [text for text in given if isinstance(text, notices.Warned)]}
 
 
 class Node(io.ComfyNode):
@@ -35,7 +36,8 @@ class Node(io.ComfyNode):
 
     @classmethod
     def execute(cls, *args: Any, **inputs: Any) -> io.NodeOutput:
-        with notices.collect() as given:
+        with notices.collect(show_notice) as given:
             output = cls.run(*args, **inputs)
-        output.ui = {**(output.ui or {}), "text": given}
+        remember(output.ui or {})
+        output.ui = {**(output.ui or {}), **_notices_ui(given)}
         return output

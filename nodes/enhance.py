@@ -17,9 +17,10 @@ from ..enhancer.reply import Reply
 from ..enhancer.rewrite import rewrite
 from ..errors import QwenBridgeError
 from ..families import MAX_PROMPT_TOKENS
-from ..notices import notify
+from ..notices import notify, warn
 from . import family_titles
-from .base import CATEGORY, Node, send_from_running_node
+from .base import CATEGORY, Node
+from .jobs import REPLY_KEY, save_replies, send_from_running_node
 
 
 class Enhance(Node):
@@ -44,6 +45,7 @@ class Enhance(Node):
                 io.Clip.Input(
                     "clip",
                     optional=True,
+                    lazy=True,
                     tooltip=f"The text encoder of {family_titles.WITH_ENCODER}, which is a whole chat "
                     f"model. For {family_titles.WITHOUT_ENCODER}, leave this empty and choose an llm_name.",
                 ),
@@ -88,6 +90,15 @@ class Enhance(Node):
                     control_after_generate=io.ControlAfterGenerate.fixed,
                     tooltip="The same seed gives the same text. While it is fixed, the prompt is generated only once.",
                 ),
+                io.String.Input(
+                    "kept_prompt",
+                    optional=True,
+                    multiline=True,
+                    dynamic_prompts=False,
+                    default="",
+                    tooltip="A text here goes on as it is, and no chat model is needed. Keep puts the new prompt "
+                    "here for you to edit. Empty it to generate again.",
+                ),
             ],
             outputs=[
                 io.String.Output(display_name="prompt", tooltip="The new prompt, or yours if the model wrote none."),
@@ -96,7 +107,19 @@ class Enhance(Node):
         )
 
     @classmethod
+    def validate_inputs(cls, llm_name: str | None, kept_prompt: str | None = "") -> bool | str:
+        """A kept prompt runs where the chat model is missing. An input that comes by a link is None here."""
+        if kept_prompt is None or kept_prompt.strip() or llm_name in (None, NO_LLM, *llm_folders()):
+            return True
+        return f"models/LLM has no chat model called {llm_name}. Choose another llm_name, or press Keep on the node."
+
+    @classmethod
+    def check_lazy_status(cls, kept_prompt: str | None = "", **inputs: Any) -> list[str]:
+        return ["clip"] if "clip" in inputs and not (kept_prompt or "").strip() else []
+
+    @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        save_replies()  # this is the only call that a cached node gets in a job
         return str(folder_stamp(inputs.get("llm_name")))
 
     @classmethod
@@ -110,7 +133,13 @@ class Enhance(Node):
         temperature: float,
         seed: int,
         clip: CLIP | None = None,
+        kept_prompt: str = "",
     ) -> io.NodeOutput:
+        if kept_prompt.strip():
+            notify("kept_prompt goes on as it is, and the other inputs are not used. Empty it to generate again.")
+            return _output(Reply(kept_prompt, ""))
+        if clip is not None and llm_name != NO_LLM:
+            warn(f"llm_name is not used while clip is connected. Disconnect clip to use {llm_name}.")
         bar = ProgressBar(max_tokens)
 
         def progress(tokens: int) -> None:
@@ -118,14 +147,15 @@ class Enhance(Node):
             bar.update_absolute(tokens)
 
         request = Request(prompt, instructions, thinking, max_tokens, temperature, seed)
-        reply = rewrite(request, partial(_open_chat, clip, llm_name), _stream, progress)
-        return io.NodeOutput(*reply, ui={"qwenbridge_stream": [reply._asdict()]})
+        return _output(rewrite(request, partial(_open_chat, clip, llm_name), _stream, progress))
+
+
+def _output(reply: Reply) -> io.NodeOutput:
+    return io.NodeOutput(*reply, ui={REPLY_KEY: [reply._asdict()]})
 
 
 def _open_chat(clip: CLIP | None, llm_name: str, request: Request) -> Chat:
     if clip is not None:
-        if llm_name != NO_LLM:
-            notify(f"The connected clip generates the prompt. Disconnect it to use {llm_name}.")
         return clip_chat(clip, request)
     if llm_name == NO_LLM:
         raise QwenBridgeError(

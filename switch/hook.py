@@ -45,12 +45,12 @@ def on_prompt(server: PromptServer, request: Request) -> Request:
     if not settings.enabled:
         if decision.moved:
             logger.info('QwenBridge: this workflow could run on MLX. Turn on "%s", or set %s=1.', TITLE, VARIABLE)
-            _tell(server, request, "qwenbridge.offer", {})
+            tell_page(server, request, "qwenbridge.offer", {})
         decision = Decision(None)
     loaders = _shown(decision)
-    _tell(server, request, "qwenbridge.switch", {"loaders": loaders})  # if empty, it clears what was said before
     if not loaders:
         return request
+    tell_page(server, request, "qwenbridge.switch", {"loaders": loaders})
     extra = {**request.get("extra_data", {}), JOB_KEY: {node_id: loaders[node_id]["text"] for node_id in loaders}}
     if decision.moved and (extra.get("extra_pnginfo") or not _may_expect_a_canvas(request["prompt"])):
         # Savers write the graph that ran and then these entries, and readers take the last of a name.
@@ -74,7 +74,7 @@ def _shown(decision: Decision) -> dict[str, dict[str, Any]]:
         cautions = list(_torch_cautions(verdict.file)) if verdict.file and verdict.stand_in is None else []
         text = " ".join([verdict.text, *cautions])
         if is_warning := verdict.is_warning or bool(cautions):
-            logger.info("QwenBridge, node %s: %s", node_id, text)
+            logger.warning("QwenBridge, node %s: %s", node_id, text)
         loaders[node_id] = {
             "title": title_of(decision.graph[node_id]),
             "text": text,
@@ -110,11 +110,16 @@ def _is_a_packs_saver(name: str) -> bool:
     return bool(is_a_packs) and "EXTRA_PNGINFO" in str(node.INPUT_TYPES().get("hidden"))
 
 
-def _tell(server: PromptServer, request: Request, event: str, fields: dict[str, Any]) -> None:
-    """Only the page that queued the graph, which names its canvas by an id."""
-    canvas = (request.get("extra_data", {}).get("extra_pnginfo") or {}).get("workflow")
-    if isinstance(canvas, dict) and request.get("client_id"):
-        server.send_sync(event, {"workflow_id": canvas.get("id"), **fields}, request["client_id"])
+def canvas_of(request: Request) -> dict[str, Any] | None:
+    """The workflow as the page draws it. Other clients send none."""
+    canvas = ((request.get("extra_data") or {}).get("extra_pnginfo") or {}).get("workflow")
+    return canvas if isinstance(canvas, dict) else None
+
+
+def tell_page(server: PromptServer, request: Request, event: str, fields: dict[str, Any]) -> None:
+    """Send an event about a job to the page that is queueing it, if a page is."""
+    if canvas_of(request) is not None and request.get("client_id"):
+        server.send_sync(event, {"prompt_id": request.get("prompt_id"), **fields}, request["client_id"])
 
 
 async def _get_settings(request: web.Request) -> web.Response:

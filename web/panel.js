@@ -28,22 +28,23 @@ export class Panel {
     // Tells Nodes 2.0 to leave the wheel to a panel that has been clicked.
     Object.assign(this.#frame, { tabIndex: 0 }).dataset.captureWheel = "true";
     this.#setHeight(placeholder ? TALLEST : 0);
-    if (placeholder) this.clear(placeholder);
+    if (placeholder) this.clear();
     else new ResizeObserver(() => this.#fit()).observe(this.#content);
   }
 
   /** Empty the panel. One that is always there says `status` instead. */
-  clear(status) {
+  clear(status = this.#placeholder) {
     this.show(this.#placeholder ? [element("p", "qwenbridge-quiet", [status])] : []);
   }
 
-  /** Replace what is shown. `follow` keeps the end in view, unless the user has scrolled up. */
-  show(views, { follow = false } = {}) {
+  /** Replace what is shown. `scroll` is "top", "stay", or "end", which yields to a user who has scrolled up. */
+  show(views, scroll = "top") {
     const frame = this.#frame;
     const wasAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < 4;
     this.#content.replaceChildren(...views);
     if (views.length) this.#attach();
-    if (follow && wasAtEnd) frame.scrollTop = frame.scrollHeight;
+    if (scroll === "top") frame.scrollTop = 0;
+    if (scroll === "end" && wasAtEnd) frame.scrollTop = frame.scrollHeight;
     this.#node.setDirtyCanvas(true, true);
   }
 

@@ -2,6 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { recordEdit } from "./tabs.js";
 
 const TITLE = "Run stock loaders on MLX";
 const TORCH_MARK = "[torch]"; // in a loader's title, which workflows keep in every format
@@ -66,7 +67,7 @@ function setKeptOnTorch(node, isKept) {
   const plain = node.title.replace(/ ?\[torch\]/gi, "");
   node.title = isKept ? `${plain} ${TORCH_MARK}` : plain;
   node.setDirtyCanvas(true, true);
-  app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState(); // so that it counts as an edit
+  recordEdit();
 }
 
 app.registerExtension({

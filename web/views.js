@@ -7,15 +7,15 @@ const ROLES = { template: "template", prompt: "your prompt", image: "image" };
 const number = (value) => value.toLocaleString("en");
 const paragraph = (className, text) => element("p", className, [text]);
 
-export const noticesView = (notices) => notices.map((notice) => paragraph("qwenbridge-notice", notice));
+export const noticeView = ({ text, is_warning }) => paragraph(`qwenbridge-${is_warning ? "warning" : "notice"}`, text);
 
-export const warningView = (text) => paragraph("qwenbridge-note", text);
+export const statusView = (text) => paragraph("qwenbridge-quiet", text);
 
 /** One line, which a click opens. Workflows have left no room for more under their stock loaders. */
-export function foldedView([first, ...others]) {
-  const summary = element("summary", "", [paragraph("qwenbridge-notice", first)]);
-  const folded = element("details", "qwenbridge-folded", [summary, ...noticesView(others)]);
-  return Object.assign(folded, { title: [first, ...others].join("\n") });
+export function foldedView(notices) {
+  const [first, ...others] = notices.map(noticeView);
+  const folded = element("details", "qwenbridge-folded", [element("summary", "", [first]), ...others]);
+  return Object.assign(folded, { title: notices.map(({ text }) => text).join("\n") });
 }
 
 export const errorView = (message) => paragraph("qwenbridge-error", message.trim());
@@ -30,10 +30,10 @@ export const reportView = ({ entries }) => element("div", "qwenbridge-report", e
 function entryView(entry) {
   const trimmed = [element("b", "", ["Trimmed: "]), element("s", "", [entry.trimmed])];
   return element("section", "qwenbridge-entry", [
+    ...entry.notes.map((text) => noticeView({ text, is_warning: true })),
     ...countView(entry),
     legendView(entry),
-    ...entry.notes.map((note) => paragraph("qwenbridge-note", note)),
-    element("div", "qwenbridge-pieces", entry.pieces.flatMap(pieceView)),
+    piecesView(entry),
     ...(entry.trimmed ? [element("p", "qwenbridge-trimmed", trimmed)] : []),
   ]);
 }
@@ -56,6 +56,15 @@ function legendView({ pieces, trimmed }) {
   });
   if (trimmed) keys.push(element("span", "qwenbridge-cut", [`${number([...trimmed].length)} characters trimmed`]));
   return element("div", "qwenbridge-legend", keys);
+}
+
+/** A piece that lies only partly within the trained length comes after the mark. */
+function piecesView({ pieces, trained_length: trained }) {
+  let count = 0;
+  const firstPast = trained ? pieces.findIndex((piece) => (count += piece.count) > trained) : -1;
+  const views = pieces.map(pieceView);
+  views[firstPast]?.unshift(element("div", "qwenbridge-limit", [`The ${number(trained)} trained tokens end here.`]));
+  return element("div", "qwenbridge-pieces", views.flat());
 }
 
 function pieceView({ role, text, ids, count }) {

@@ -233,4 +233,4 @@ def test_the_node_says_where_words_can_come_from(load):
     with pytest.raises(QwenBridgeError, match=r"only tokenizes.*choose an llm_name"):
         Enhance.execute(**NODE_INPUTS, clip=passthrough_clip(HIDREAM_O1))
     output = Enhance.execute(**NODE_INPUTS | {"llm_name": "other", "max_tokens": 1}, clip=load("tied"))
-    assert "Disconnect it to use other" in output.ui["text"][0]
+    assert "Disconnect clip to use other" in output.ui["text"][0]

@@ -11,6 +11,7 @@ import torch
 import websocket
 from comfy_server import JobError
 from huggingface_hub import snapshot_download
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qwenbridge.encoders.vocabulary import qwen_vocabulary
@@ -77,7 +78,7 @@ def encoder(graph, name, engine):
 def test_the_schema_is_what_saved_workflows_expect(server, smollm):
     info = server.get("/object_info/QwenBridgeEnhance")["QwenBridgeEnhance"]
     required = ["prompt", "llm_name", "instructions", "thinking", "max_tokens", "temperature", "seed"]
-    assert info["input_order"] == {"required": required, "optional": ["clip"]}
+    assert info["input_order"] == {"required": required, "optional": ["clip", "kept_prompt"]}
     assert info["output_name"] == ["prompt", "reasoning"]
     names = info["input"]["required"]["llm_name"][1]["options"]
     assert names[0] == "none" and SMOLLM in names
@@ -99,7 +100,8 @@ def test_a_real_model_streams_what_transformers_writes(server, smollm, client):
     streamed = of_type(before_the_end, "qwenbridge.stream")
     assert len({event["prompt"] for event in streamed}) >= 10
     assert all(expected.startswith(event["prompt"]) for event in streamed)
-    assert streamed[-1] == {"node": node.id, "prompt": expected, "reasoning": ""}
+    job = of_type(before_the_end, "execution_start")[0]["prompt_id"]
+    assert streamed[-1] == {"prompt_id": job, "node": node.id, "prompt": expected, "reasoning": ""}
     assert of_type(before_the_end, "progress")[0]["max"] == ASKED.max_tokens
 
 
@@ -158,5 +160,45 @@ def test_unload_models_frees_the_chat_model(server, smollm):
 def test_a_name_outside_the_list_is_rejected(server):
     graph = Graph(server)
     enhance(graph, llm_name="../text_encoders")
-    with pytest.raises(JobError, match="value_not_in_list"):
+    with pytest.raises(JobError, match=r"no chat model called \.\./text_encoders"):
         graph.run()
+
+
+def test_a_kept_prompt_goes_on_exactly_and_needs_no_chat_model(server, reciter):
+    graph, kept = Graph(server), " a {red|blue} fox\n"
+    clip = encoder(graph, reciter, "torch")
+    (loader,) = graph.workflow.values()
+    loader["inputs"]["family"] = "hidream_o1"  # it would fail if it ran
+    linked = graph.add("PrimitiveString", value=kept)[0]
+    previews = [enhance(graph, clip=clip, llm_name="absent", kept_prompt=each)[1][0] for each in (kept, linked)]
+    graph.run()
+    assert [graph.shown(preview) for preview in previews] == [kept, kept]
+
+
+def test_each_picture_of_a_queue_has_its_own_text_though_the_node_is_cached(server, reciter):
+    """The canvases come with another run's text. The later jobs have the node under other ids."""
+    jobs, (one, other) = [], (uuid.uuid4().hex for _ in range(2))
+    for number, (prompt, max_tokens) in enumerate([(one, 30), (one, 30), (other, 1), (one, 30)]):
+        graph = Graph(server)
+        for _ in range(number):
+            graph.add("PrimitiveInt", value=0)
+        node, _ = enhance(
+            graph, clip=encoder(graph, reciter, "mlx"), prompt=prompt, thinking=True, max_tokens=max_tokens
+        )
+        picture = graph.add("EmptyImage", width=8, height=8, batch_size=1, color=number)
+        gated = graph.add("ProbeAfter", value=picture[0], after=node[0])
+        saver = graph.add("SaveImage", images=gated[0], filename_prefix="kept")
+        canvas = {"extra": {"ds": 1, "qwenbridge_replies": {"99": [{"prompt": "stale", "reasoning": ""}]}}}
+        job = server.submit(graph.workflow, extra_data={"extra_pnginfo": {"workflow": canvas}})
+        jobs.append((job, node.id, saver.id))
+    texts = []
+    for job, node_id, saver_id in jobs:
+        outputs = server.wait(job)
+        saved = json.loads(Image.open(server.saved_file(outputs[saver_id]["images"][0])).text["workflow"])
+        assert saved["extra"] == {"ds": 1, "qwenbridge_replies": {node_id: outputs[node_id]["qwenbridge_stream"]}}
+        texts.append(outputs[node_id]["qwenbridge_stream"][0]["prompt"])
+    assert texts[0] == texts[1] == texts[3] != texts[2]
+    assert (
+        jobs[1][1]
+        in dict(server.get(f"/history/{jobs[1][0]}")[jobs[1][0]]["status"]["messages"])["execution_cached"]["nodes"]
+    )

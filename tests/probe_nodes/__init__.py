@@ -144,6 +144,40 @@ class ProbeWait:
         return ()
 
 
+class ProbeAfter:
+    """Gives `value` once `after` has been computed."""
+
+    FUNCTION = "run"
+    RETURN_TYPES = ("*",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*", {}), "after": ("*", {})}}
+
+    def run(self, value, after):
+        return (value,)
+
+
+class ProbeHold(ProbeWait):
+    """Gives a model whose steps wait as ProbeWait does."""
+
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_NODE = False
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {}), "name": ("STRING", {})}}
+
+    def run(self, model, name):
+        def wait(apply_model, arguments):
+            ProbeWait.run(self, name)
+            return apply_model(arguments["input"], arguments["timestep"], **arguments["c"])
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(wait)
+        return (model,)
+
+
 # ComfyUI lets no pack replace a node of its own, so one that has the last two keeps the real ones.
 NODES = (
     ProbeLoad,
@@ -153,6 +187,8 @@ NODES = (
     ProbeMetadata,
     ProbePatch,
     ProbeWait,
+    ProbeAfter,
+    ProbeHold,
     TextEncodeQwenImage21,
     QwenImage21Cache,
 )

@@ -10,7 +10,7 @@ WINDOW = {"width": 1440, "height": 900}  # a small laptop's
 PATIENCE_MS = 90_000
 RENDERERS = {"classic": False, "Nodes 2.0": True}
 
-expect.set_options(timeout=PATIENCE_MS / 4)
+expect.set_options(timeout=PATIENCE_MS / 15)
 
 # Where each node is drawn, title included, in pixels of the window. In Nodes 2.0 the page decides, not the graph.
 _BOXES = """() => app.graph.nodes.map(node => {
@@ -43,13 +43,17 @@ class Canvas:
         page.on(
             "console", lambda message: message.type == "error" and self._heard(f"{message.text} {message.location}")
         )
-        page.goto(server.url)
+        self._devtools = page.context.new_cdp_session(page)
+        self.reload()
+
+    def reload(self):
+        page = self.page
+        page.goto(self.server.url)
         page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow")
         page.locator(".p-blockui-mask").wait_for(state="detached")
         page.evaluate(
             "() => { app.registerExtension({name: 'test', afterConfigureGraph() { window.loaded = true; }}) }"
         )
-        self._devtools = page.context.new_cdp_session(page)
 
     def _heard(self, error):
         """A healthy page logs errors of its own."""

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 from templates.canvas import SIZES, Node, Workflow, canvas_format
 
-from support.browser import RENDERERS, Canvas, open_canvas
+from support.browser import RENDERERS, open_canvas
 from support.switch import AS_INSTALLED, SETTINGS, on_apple_silicon, switched_on
 
 TITLE = "Run stock loaders on MLX"
@@ -80,7 +80,7 @@ def test_a_mac_gets_one_offer_and_a_yes_moves_the_next_run(canvas, server, stock
         expect(details).to_have_count(1)
 
         server.post(SETTINGS, {"enabled": False})
-        Canvas(page, server)  # loads the page again
+        canvas.reload()
         stock_tab()
         assert "1" not in canvas.run()
         expect(said(canvas, "FLUX.2 klein. Engine: mlx")).to_have_count(1)  # the encoder's
