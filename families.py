@@ -25,6 +25,7 @@ TIMESTEP_ID = 151673  # HiDream-O1's <|tms_token|>
 _EXTENSION = ".safetensors"
 _USER_TURN = "<|im_start|>user\n"
 _ASSISTANT_TURN = "<|im_end|>\n<|im_start|>assistant\n"
+_DRAW = "<|boi_token|><|tms_token|>"
 _VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
@@ -37,6 +38,9 @@ class Template:
     empty_prompt: str = ""  # what stands in for no text at all
     image_marker: str | None = None  # `{number}` counts from 1; None where images never enter the text
     image_separator: str = ""
+    # For a denoiser that reads ids: the end of `closing` that tells it to draw, and that text's last id.
+    cue: str = ""
+    cue_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,8 @@ class Family:
     other_token_keys: tuple[tuple[int, str], ...] = ()  # by hidden width, where core names an encoder by its size
     tolerated_nodes: tuple[str, ...] = ()  # stock nodes that other families refuse on MLX, and this one takes
     hand_over: HandOver | None = None
-    newest_part: str | None = None  # of ComfyUI's that it builds on, which is looked for at start-up
+    # As "module:name", the newest part of ComfyUI that the family builds on. Without it, start-up asks for an update.
+    newest_part: str | None = None
 
     def encoder_key(self, width: int) -> str:
         """Core's name for this family's encoder of that hidden width. LoRA keys start with it."""
@@ -137,7 +142,12 @@ HIDREAM_O1 = Family(
     name="hidream_o1",
     title="HiDream-O1",
     template=Template(
-        _USER_TURN, _ASSISTANT_TURN + "<|boi_token|><|tms_token|>", empty_prompt=" ", image_marker=_VISION_BLOCK
+        _USER_TURN,
+        _ASSISTANT_TURN + _DRAW,
+        empty_prompt=" ",
+        image_marker=_VISION_BLOCK,
+        cue=_DRAW,
+        cue_id=TIMESTEP_ID,
     ),
     token_key="hidream_o1",
     trained_length=None,
@@ -248,6 +258,6 @@ def get_family(family: str | Family) -> Family:
     """The table's row for a family name."""
     if isinstance(family, Family):
         return family
-    if family not in FAMILIES:
+    if not isinstance(family, str) or family not in FAMILIES:
         raise QwenBridgeError(f"There is no model family {family!r}. Choose one of: {', '.join(FAMILIES)}.")
     return FAMILIES[family]

@@ -1,4 +1,4 @@
-"""Everything that the pack assumes of ComfyUI's internals, as opposed to the interfaces that it offers to nodes.
+"""What the pack assumes of ComfyUI's internals, as opposed to the interfaces that it offers to nodes.
 
 Each assumption is checked where it is used. A ComfyUI that has changed gives a message, never a wrong picture.
 """
@@ -15,6 +15,7 @@ import comfyui_version
 import torch
 from comfy import weight_adapter
 from comfy.model_patcher import ModelPatcher
+from comfy_execution.progress import get_progress_state
 
 from .compatibility import REQUIRED_COMFYUI
 from .errors import QwenBridgeError
@@ -23,10 +24,10 @@ T = TypeVar("T")
 
 
 def _mismatch(what: str) -> str:
-    return (
-        f"QwenBridge does not know this ComfyUI ({comfyui_version.__version__}): {what}. "
-        f"Update QwenBridge, or use ComfyUI {REQUIRED_COMFYUI}."
-    )
+    version = comfyui_version.__version__
+    # In the version that the pack is tested with, only another pack can have changed it.
+    other = "disable the pack that changes it" if version == REQUIRED_COMFYUI else f"use ComfyUI {REQUIRED_COMFYUI}"
+    return f"QwenBridge does not know this ComfyUI ({version}): {what}. Update QwenBridge, or {other}."
 
 
 def _require(condition: object, what: str) -> None:
@@ -86,6 +87,21 @@ class PixelVae(comfy.sd.VAE):
         _require(self.first_stage_model is not None, "it has no VAE for pixels")
 
 
+def forget_prompts(model: torch.nn.Module) -> None:
+    """Drop the keys and values that a torch model of core's may keep from a prompt."""
+    getattr(model.diffusion_model, "clear_kv_cache", lambda: None)()
+
+
+# The running job
+
+
+def graph_node(node_id: str) -> dict[str, Any] | None:
+    """A node of the running graph, even one that another node has added to it."""
+    graph: Any = getattr(get_progress_state(), "dynprompt", None)
+    _require(hasattr(graph, "has_node"), "it keeps the running graph in another way")
+    return graph.get_node(node_id) if graph.has_node(node_id) else None
+
+
 # Loaded models
 
 
@@ -130,14 +146,30 @@ def source_files(patcher: ModelPatcher) -> list[Path]:
 # Patches of weights. ComfyUI keeps them as plain tuples; the fields here have the names that LoRA files use.
 
 
+class PatchTarget(NamedTuple):
+    """A key of the patches that `ModelPatcher.add_patches` takes."""
+
+    name: str
+    offset: tuple[int, int, int] | None = None  # axis, start and length of the part that it changes
+    function: Any = None
+
+
 class WeightPatch(NamedTuple):
     """An entry of `ModelPatcher.patches`."""
 
     strength: float
     change: Any  # an adapter, a whole tensor in a tuple, or another model's weight and patches in a list
     model_strength: float
-    offset: tuple[int, int, int] | None  # axis, start and length of the part that it changes
+    offset: tuple[int, int, int] | None  # as in `PatchTarget`
     function: Any
+
+
+class Merge(NamedTuple):
+    """Another model's weight, and that model's own patches of it."""
+
+    weight: torch.Tensor
+    convert: Any
+    patches: Sequence[WeightPatch]
 
 
 class Lora(NamedTuple):
@@ -206,6 +238,20 @@ _ADAPTERS: dict[str, Any] = {
 }
 
 
+def patch_target(key: Any) -> PatchTarget:
+    parts = (key,) if isinstance(key, str) else key
+    _require(len(parts) <= len(PatchTarget._fields) and isinstance(parts[0], str), "its patches have other keys")
+    return PatchTarget(*parts)
+
+
+def read_merge(change: Any) -> Merge | None:
+    if not isinstance(change, list):
+        return None
+    original, *patches = change
+    _require(len(original) == 2 and torch.is_tensor(original[0]), "its merges have another form")
+    return Merge(original[0], original[1], [weight_patch(patch) for patch in patches])
+
+
 def weight_patch(entry: Sequence[Any]) -> WeightPatch:
     _require(len(entry) == len(WeightPatch._fields), f"its patches of weights have {len(entry)} parts")
     return WeightPatch(*entry)
@@ -221,7 +267,8 @@ def read_change(change: Any) -> Change | None:
         if isinstance(change, getattr(weight_adapter, name)):
             _require(len(change.weights) == len(fields._fields), f"its {name} has {len(change.weights)} parts")
             parts: Change = fields(*change.weights)
-            _require(not torch.is_tensor(getattr(parts, "alpha", None)), f"its {name} has its parts in another order")
+            alpha: Any = getattr(parts, "alpha", None)
+            _require(not torch.is_tensor(alpha) or alpha.numel() == 1, f"its {name} has its parts in another order")
             return parts
     return None
 
@@ -234,8 +281,10 @@ def keys_of(change: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]:
     return keys
 
 
-def as_change(parts: Lora | Whole, adapter_class: Any = weight_adapter.LoRAAdapter) -> Any:
-    """The way back from `read_change`."""
+def as_change(parts: Lora | Whole | Merge, adapter_class: Any = weight_adapter.LoRAAdapter) -> Any:
+    """The way back from `read_change` and `read_merge`."""
+    if isinstance(parts, Merge):
+        return [(parts.weight, parts.convert), *parts.patches]
     return (parts.kind, (parts.tensor,)) if isinstance(parts, Whole) else adapter_class(set(), tuple(parts))
 
 

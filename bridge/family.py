@@ -45,7 +45,9 @@ class Bridge(ABC):
     # Whether the model lists a fused weight's parts as weights too, because core's LoRA key map may not know them.
     lists_parts: ClassVar[bool] = False
     options_read: ClassVar[tuple[str, ...]] = ()  # the family's own keys in `transformer_options`
-    refused_extras: ClassVar[Mapping[str, str]] = {}  # its own in a conditioning that need torch, and their titles
+    # Keys of a conditioning that only the family's torch model reads, each with the name that a refusal calls it by.
+    refused_extras: ClassVar[Mapping[str, str]] = {}
+    text_width_key: ClassVar[str] = "context_in_dim"  # in a stock model's `unet_config`
 
     @property
     def family(self) -> Family:
@@ -116,7 +118,11 @@ class Bridge(ABC):
             raise QwenBridgeError(
                 f"The conditioning holds token ids alone, and {family.title} needs a text encoder. {remedy}"
             )
-        self.check_family(cond, remedy)
+        self.check_family(
+            cond,
+            f"Use the CLIP of this model's loader, or set the Text Encoder Loader's family to {family.name}, "
+            f"with {family.fitting_encoder(text_width)}.",
+        )
         if found != text_width:
             raise QwenBridgeError(
                 f"The conditioning is {found} wide, and this {family.title} model takes {text_width}. {remedy}"

@@ -87,14 +87,12 @@ def _guarded_run(
     if denoise_mask is not None:
         _mention_empty_masks(denoise_mask)
 
-    # A torch model of core's may keep a prompt's keys and values even when a LoRA has changed the weights since.
-    forget_prompts = getattr(guider.model_patcher.model.diffusion_model, "clear_kv_cache", lambda: None)
-    forget_prompts()
+    host.forget_prompts(guider.model_patcher.model)  # a LoRA may have changed the weights since
     try:
         with watching_negative(guider, family):
             result = executor(noise, latent, sampler, sigmas, denoise_mask, *args, **options)
     finally:
-        forget_prompts()
+        host.forget_prompts(guider.model_patcher.model)
     if not result.isfinite().all():
         refuse_non_finite("during sampling")
     return result

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
-from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
+
+from .. import host
 
 Node = dict[str, Any]  # its "class_type" and its "inputs"
 
@@ -48,18 +49,13 @@ def lora_names() -> Iterator[str]:
 
 def _running_node() -> Node | None:
     context = get_executing_context()
-    return _node(context.node_id) if context else None
-
-
-def _node(node_id: str) -> Node | None:
-    graph = get_progress_state().dynprompt
-    return graph.get_node(node_id) if graph.has_node(node_id) else None
+    return host.graph_node(context.node_id) if context else None
 
 
 def _source(node: Node | None, name: str) -> Node | None:
     """The node that an input is linked to."""
     link = _input(node, name)
-    return _node(link[0]) if is_link(link) else None
+    return host.graph_node(link[0]) if is_link(link) else None
 
 
 def _value(node: Node, name: str) -> Any:
@@ -70,7 +66,7 @@ def _value(node: Node, name: str) -> Any:
 def _input(node: Node | None, name: str) -> Any:
     """A value or a link, looking through primitives and through switches whose position is typed."""
     value: Any = node["inputs"].get(name) if node else None
-    if is_link(value) and (source := _node(value[0])):
+    if is_link(value) and (source := host.graph_node(value[0])):
         if source["class_type"].startswith("Primitive"):
             return _input(source, "value")
         if source["class_type"] == "ComfySwitchNode" and (is_on := _value(source, "switch")) is not None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, TIMESTEP_ID, Family
+from ..families import FAMILIES, Family
 from ..notices import notify, warn
 from .clip_tokenizer import VISION_BLOCK, Tokens, encoder_sees_images, family_of, make_sequence, padded_length
 from .prepared import CONDITIONING_KEY, Prepared, Prompt, References
@@ -78,8 +78,8 @@ def _tokenize(
         raw = False
     tokenizer = PromptTokenizer(family)
     prompt = tokenizer.encode(text, image_tokens=image_tokens, overflow=overflow, raw=raw, name=name)
-    if family.encoder is None and prompt.ids[-1] != TIMESTEP_ID:
-        warn(f"The raw {name} does not end in <|boi_token|><|tms_token|>, which {family.title} needs to draw.")
+    if family.template.cue and prompt.ids[-1] != family.template.cue_id:
+        warn(f"The raw {name} does not end in {family.template.cue}, which {family.title} needs to draw.")
     if not image_tokens:
         return prompt, prompt.ids
     # Core's encoders grow each image from one entry, and a stock denoiser that reads ids inserts whole vision blocks.

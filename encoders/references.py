@@ -8,10 +8,10 @@ import numpy as np
 
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES, Family, get_family
-from ..notices import notify, warn
+from ..notices import warn
 from . import references_latent, references_patch_budget
-from .layout import Layout
-from .pixels import ImageLike, Size, checked_array, to_pillow
+from .layout import Layout, parse_layout
+from .pixels import ImageLike, Size, as_list, checked_array, to_pillow
 from .prepared import References
 
 DEFAULT_RESOLUTION = 1024
@@ -98,12 +98,12 @@ def nearest_trained_size(family: str | Family, width: int, height: int) -> Size:
 
 def prepare_references(
     family: str | Family,
-    images: Sequence[ImageLike],
+    images: ImageLike | Sequence[ImageLike],
     *,
     width: int = 0,
     height: int = 0,
     resolution: int = DEFAULT_RESOLUTION,
-    layout: Layout | None = None,
+    layout: Layout | str | Sequence[Sequence[float]] | None = None,
 ) -> References:
     """Size `images`, each from Pillow or [H, W, 1, 3 or 4] in 0..1 or uint8, as the family's authors do.
 
@@ -119,11 +119,14 @@ def prepare_references(
         )
     if layout is not None and not rule.takes_layout:
         raise QwenBridgeError(f"{family.title} takes no layout. Disconnect it, and say in the prompt where things go.")
+    if not isinstance(layout, Layout | None):
+        layout = parse_layout(layout)
+    images = as_list(images)
     _check_count(len(images), layout)
     arrays = [checked_array(image, number) for number, image in enumerate(images, 1)]
     for number, image in enumerate(arrays, 1):
         if not rule.keeps_alpha and _has_transparency(image):
-            notify(f"{family.title} reads no transparency, so it sees image {number} over white.")
+            warn(f"{family.title} reads no transparency, so it sees image {number} over white.")
             arrays[number - 1] = without_transparency(image)
     return rule.prepare(_Request(family, arrays, target, resolution, layout))
 

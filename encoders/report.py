@@ -24,7 +24,7 @@ from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, IMAGE_PAD_ID, TIMESTEP_ID, Family
+from ..families import FAMILIES, IMAGE_PAD_ID, Family
 from .prepared import CONDITIONING_KEY
 from .prompt import opening_text
 from .vocabulary import character_boundaries, qwen_vocabulary
@@ -98,9 +98,8 @@ def _entry_report(tensor: "torch.Tensor", extras: dict[str, Any]) -> dict[str, A
 
 
 def _family_by_ending(ids: list[int]) -> Family | None:
-    """Of stock conditionings, only those for a denoiser that reads ids have any, and they end in its time token."""
-    readers = (family for family in FAMILIES.values() if family.encoder is None)
-    return next(readers, None) if ids[-1:] == [TIMESTEP_ID] else None
+    """Of stock conditionings, only those for a denoiser that reads ids have any, and they end in its cue."""
+    return next((family for family in FAMILIES.values() if ids[-1:] == [family.template.cue_id]), None)
 
 
 def _pieces(ids: list[int]) -> list[Piece]:

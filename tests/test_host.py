@@ -54,9 +54,18 @@ def test_other_tuples_are_a_mismatch():
     with mismatch("LoRAAdapter has 7 parts"):
         host.read_change(LoRAAdapter(set(), (None,) * 7))
     with mismatch("in another order"):
-        host.read_change(LoRAAdapter(set(), (torch.ones(1),) * 6))
+        host.read_change(LoRAAdapter(set(), (torch.ones(2),) * 6))
     with mismatch("patches of weights have 4 parts"):
         host.weight_patch((1, None, 1, None))
+    with mismatch("patches have other keys"):
+        host.patch_target((0, "weight"))
+    with mismatch("merges have another form"):
+        host.read_merge([(torch.ones(1),)])
+
+
+def test_an_alpha_that_another_pack_left_as_a_tensor_is_no_mismatch():
+    weights = (torch.ones(2, 1), torch.ones(1, 2), torch.tensor(3.0), None, None, None)
+    assert host.read_change(LoRAAdapter(set(), weights)).alpha == 3
 
 
 def test_a_stock_loaders_files_are_found_and_another_form_is_a_mismatch(models, files):

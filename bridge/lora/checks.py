@@ -14,25 +14,20 @@ from ...errors import QwenBridgeError
 _OUTPUT_LAYER = re.compile(r"diffusion_model\.(proj_out|final_layer\d?\.linear)\.(weight|bias)")
 
 
-def target_key(target: Any) -> str:
-    """The weight that a patch changes, whether all of it or some rows."""
-    return target if isinstance(target, str) else target[0]
-
-
 def check_patches(patches: Mapping[Any, Any], model: torch.nn.Module) -> None:
     weights = model.state_dict()
     # Load LoRA hands one set of patches first to the denoiser and then to the text encoder, so each also gets the
     # other's. A LoRA has missed only if no patch in the set is for the other one, and none fits this one. An encoder
     # cannot tell which are the denoiser's, so for it only an empty set counts.
     own = ("diffusion_model.",) if hasattr(model, "diffusion_model") else ()
-    if all(key.startswith(own) and key not in weights for key in map(target_key, patches)):
+    if all(key.startswith(own) and key not in weights for key, _, _ in map(host.patch_target, patches)):
         raise QwenBridgeError(
             "No layer of this LoRA matches the model. Check that it was made for this model, "
             "and load it with QwenBridge LoRA, which knows more naming styles."
         )
     misfits = []
     for target, change in patches.items():
-        name, offset = (target, None) if isinstance(target, str) else target[:2]
+        name, offset, _ = host.patch_target(target)
         if name not in weights:
             continue
         shape = list(_weight_shape(model, name))
@@ -99,10 +94,8 @@ def _misfit(change: host.Change | None, shape: Shape) -> list[int] | None:
         return list(middle.shape)
     misfits = [product for product in products if product != _as_matrix(shape)]
     rows, columns = _as_matrix(shape)
-    magnitudes, fitting = (
-        change.dora_scale,
-        ([rows, 1], [1, columns]),
-    )  # core would broadcast a plain vector the wrong way
+    magnitudes = change.dora_scale
+    fitting = ([rows, 1], [1, columns])  # core would broadcast a plain vector the wrong way
     if magnitudes is not None and (magnitudes.ndim < 2 or _as_matrix(magnitudes.shape) not in fitting):
         misfits.append(list(magnitudes.shape))
     return next(iter(misfits), None)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import comfy.lora_convert
 import comfy.utils
 import torch
 
+from ...checkpoints.integrity import unfinished_download
 from ...checkpoints.safetensors_file import read_safetensors
 from ...errors import QwenBridgeError
 from ...notices import warn
@@ -19,6 +21,8 @@ _PEFT_KEY = re.compile(
     r"(?P<part>.+\.(?:lora_[AB](?=.*\.weight$)|lora_magnitude_vector|(?:lokr|hada)_\w+))"
     r"(?:\.(?P<adapter>[^.]+))??(?P<ending>\.weight)?"
 )
+# The parts that training starts at zero, and leaves so in a layer that it does not reach.
+_STARTS_AT_ZERO = re.compile(r"lora[._](up|B)|(lokr|hada)_w|oft_blocks|\.diff")
 _DEFAULT = "default"  # also of an adapter without a name
 
 
@@ -29,11 +33,14 @@ class LoraFile(NamedTuple):
 
 
 def read_lora(path: Path) -> LoraFile:
-    metadata = read_safetensors(path).metadata  # refuses pickles and broken downloads by name
+    source = read_safetensors(path)  # refuses pickles and broken downloads by name
+    never_zero = {key: tensor for key, tensor in source.tensors.items() if not _STARTS_AT_ZERO.search(key)}
+    for doubt in unfinished_download(replace(source, tensors=never_zero)):
+        warn(doubt)
     stored = comfy.lora_convert.convert_lora(comfy.utils.load_torch_file(str(path)))
     written = _without_adapter_names(stored, path.name)
     tensors = {key: stored[original] for key, original in written.items()}
-    return LoraFile(path.name, scale_as_trained(tensors, metadata, path), written)
+    return LoraFile(path.name, scale_as_trained(tensors, source.metadata, path), written)
 
 
 def _without_adapter_names(keys: Collection[str], file_name: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ import torch
 
 from ... import host
 from ...errors import QwenBridgeError
-from .checks import check_output_heads, target_key
+from .checks import check_output_heads
 from .file import LoraFile
 from .names import Names, Target
 from .peft_dora import MAGNITUDE_ENDINGS, PeftDora
@@ -27,6 +27,10 @@ class Match(NamedTuple):
     change: Any
     keys: list[str]
 
+    @property
+    def weight(self) -> str:
+        return host.patch_target(self.target).name
+
 
 class Matches(NamedTuple):
     applied: list[Match]
@@ -39,15 +43,15 @@ def match_changes(file: LoraFile, names: Names, model: torch.nn.Module) -> Match
         if (target := names.target(module)) is None:
             continue
         if (whole := tensors.get(f"{module}.weight")) is not None:  # which core does not read
-            check_output_heads(model, target_key(target), whole.shape)
-        found += [each for each in _parse(module, target, tensors, file) if target_key(each.target) in names.weights]
+            check_output_heads(model, host.patch_target(target).name, whole.shape)
+        found += [each for each in _parse(module, target, tensors, file) if each.weight in names.weights]
 
     # What Load LoRA would take comes first, and then a fused weight before its parts.
     places = {module: place for place, module in enumerate(names.stock)}
     found.sort(key=lambda each: (each.module not in places, bool(_part(each)), -places.get(each.module, 0)))
     matches, taken = Matches([], []), defaultdict[str, list[Match]](list)
     for each in found:
-        others = taken[target_key(each.target)]
+        others = taken[each.weight]
         if any(_overlap(each, other) for other in others):
             matches.repeated.append(each)
         else:
@@ -94,7 +98,7 @@ def _bias_of(target: Target) -> Target:
 
 def _part(match: Match) -> tuple[int, int, int] | None:
     """Axis, start and length, unless it changes the whole weight."""
-    return None if isinstance(match.target, str) else match.target[1]
+    return host.patch_target(match.target).offset
 
 
 def _overlap(first: Match, second: Match) -> bool:

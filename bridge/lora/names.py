@@ -10,8 +10,8 @@ import comfy.lora
 import comfy.utils
 import torch
 
+from ... import host
 from ...checkpoints.architecture import Denoiser, other_names_of
-from .checks import target_key
 
 Target = Any  # a weight's key, or (key, (axis, start, length)), or (key, None, function)
 Words = tuple[str, ...]
@@ -49,7 +49,7 @@ class Names:
     def target(self, name: str) -> Target | None:
         found = next(self._by_path(name), self.stock.get(name))
         # Core's map also names weights that the model lacks.
-        return found if found is not None and target_key(found) in self.weights else None
+        return found if found is not None and host.patch_target(found).name in self.weights else None
 
     def _by_path(self, name: str) -> Iterator[Target]:
         path = words(name)

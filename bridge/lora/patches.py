@@ -67,10 +67,9 @@ def _of_rows(patch: WeightPatch, rows: torch.Tensor, name: str) -> WeightPatch:
         return patch._replace(change=host.as_change(change._replace(up=change.up[rows])))
     if isinstance(change, host.Whole):
         return patch._replace(change=host.as_change(change._replace(tensor=change.tensor[rows])))
-    if isinstance(patch.change, list):  # a merge: the other model's weight, and that model's patches
-        (weight, convert), *others = patch.change
-        theirs = [_of_rows(host.weight_patch(other), rows, name) for other in others]
-        return patch._replace(change=[(weight[rows], convert), *theirs])
+    if merge := host.read_merge(patch.change):
+        theirs = [_of_rows(other, rows, name) for other in merge.patches]
+        return patch._replace(change=host.as_change(merge._replace(weight=merge.weight[rows], patches=theirs)))
     raise QwenBridgeError(
         f"On MLX, {name} takes only a plain LoRA or a diff, and this one is another kind. Remove it, or {USE_TORCH}."
     )

@@ -79,10 +79,8 @@ class MlxDenoiser(MlxModule):
         if conds.get("control") is not None:
             refuse("ControlNet")
         batches = [_floats(batch) for batch in conds.get("ref_latents") or ()]
-        sigmas, next_sigma = (
-            _floats(timesteps) / np.float32(self.bridge.timestep_scale),
-            _next_sigma(transformer_options),
-        )
+        sigmas = _floats(timesteps) / np.float32(self.bridge.timestep_scale)
+        next_sigma = _next_sigma(transformer_options)
         velocities = []
         for index, (latent, sigma, text) in enumerate(zip(_floats(x), sigmas.tolist(), _floats(context), strict=True)):
             references = tuple(batch[index] for batch in batches)

@@ -1,4 +1,4 @@
-"""Qwen-Image 2.1 in ComfyUI's terms. ComfyUI 0.30.0 lacks the model, so its configuration and made are here."""
+"""Qwen-Image 2.1 in ComfyUI's terms. ComfyUI 0.30.0 lacks the model, so its configuration is here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

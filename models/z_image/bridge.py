@@ -14,6 +14,7 @@ from .tensors import PATCH, ROPE_AXES, ROPE_THETA, TOKEN_MULTIPLE, ZImage
 
 class ZImageBridge(Bridge):
     architecture = ZImage
+    text_width_key = "cap_feat_dim"
     refused_extras: ClassVar = {"reference_latents_text_embeds": "Z-Image Omni conditioning"}
 
     def model_config(self, architecture: ZImage) -> supported_models.ZImage:

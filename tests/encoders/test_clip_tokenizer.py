@@ -57,7 +57,7 @@ def test_clip_text_encode_gives_the_exact_ids(family):
     ("family", "key", "core"),
     [(Z_IMAGE, None, z_image.ZImageTokenizer), (FLUX2_KLEIN, "qwen3_8b", flux.KleinTokenizer8B)],
 )
-def test_rows_equal_cores_where_core_is_right(family, key, core):
+def test_sequences_equal_cores_where_core_is_right(family, key, core):
     ours = tokenizer_class(family, key)()
     assert family_of(SimpleNamespace(tokenizer=stock(core))) is family
     for text in [*(case["prompt"] for case in AGREED), words(600)]:
@@ -137,7 +137,7 @@ def test_keywords_shape_the_template():
     assert spelled(Z_IMAGE, "", skip_template=True) == TURN.format("")
 
 
-def test_kleins_row_is_padded_and_its_ids_are_not():
+def test_kleins_sequence_is_padded_and_its_ids_are_not():
     tokens = tokenize(FLUX2_KLEIN, CASES[0]["prompt"])
     ids = CASES[0]["flux2_klein"]
     assert tokens == {"qwen3_4b": [[(token, 1.0) for token in ids + [PAD_ID] * (512 - len(ids))]]}
@@ -167,7 +167,7 @@ def test_what_cannot_reach_the_model_is_refused(family, options, message):
         tokenize(family, "a cat", **options)
 
 
-def test_weighted_or_chunked_rows_are_refused():
+def test_weighted_or_chunked_sequences_are_refused():
     for rows in ([[(64, 1.3)]], [[(64, 1.0)], [(64, 1.0)]], [[(torch.zeros(4), 1.0)]]):
         with pytest.raises(QwenBridgeError, match="one plain text"):
             sequence_ids({"qwen3_4b": rows})

@@ -46,7 +46,7 @@ def test_the_cache_changes_no_token_in_other_number_formats(path, plan):
     assert tokens == [generated(path, 1, np.array([*IDS, *tokens[:count]]), **plan)[0] for count in range(6)]
 
 
-def test_each_new_token_is_one_row_through_each_layer(path, monkeypatch):
+def test_each_new_token_passes_once_through_each_layer(path, monkeypatch):
     rows, call = [], DecoderLayer.__call__
 
     def counted(layer, x, *others, **options):
@@ -77,7 +77,7 @@ def test_tokens_are_drawn_with_the_probabilities_of_transformers(sampling, cuts)
 
 @pytest.mark.parametrize(("repetition", "presence"), [(3, 0), (1, 1.7), (2, 3)])
 @pytest.mark.parametrize("shift", [0, -3.3])
-def test_penalties_lower_what_was_written_as_in_core(repetition, presence, shift):
+def test_penalties_lower_what_was_generated_as_in_core(repetition, presence, shift):
     sampler, expected = Sampler(Sampling(1, top_k=1, repetition_penalty=repetition, presence_penalty=presence)), []
     for _ in range(8):
         settings = (1, 1, 1, 0, repetition, expected, None)

@@ -70,7 +70,7 @@ def test_qwen3_equals_transformers(qwen3, streamed):
 
 
 @pytest.mark.parametrize("length", [4, 8, 20])
-def test_pad_rows_are_kept_and_their_keys_masked(qwen3, length):
+def test_pad_tokens_are_kept_and_their_keys_masked(qwen3, length):
     path, oracle = qwen3
     padded = torch.tensor([[*IDS, *[PAD_ID] * (length - len(IDS))]])
     states = oracle.model(padded, attention_mask=padded != PAD_ID, output_hidden_states=True).hidden_states

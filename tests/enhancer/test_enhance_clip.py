@@ -110,7 +110,7 @@ def test_cancel_stops_at_the_next_token_and_the_next_reply_is_whole(load, engine
     assert written(open_chat, max_tokens=4) == expected
 
 
-def test_writing_leaves_the_encoder_as_it_was_and_unloading_frees_it(load):
+def test_generation_leaves_the_encoder_as_it_was_and_unloading_frees_it(load):
     model_management.unload_all_models()
     gc.collect()
     clip, before = load("head"), mx.get_active_memory()
@@ -131,7 +131,7 @@ def test_an_encoder_too_large_to_keep_is_read_for_one_reply(load, monkeypatch):
     assert clip.patcher.loaded_size() == 0
 
 
-def test_writing_that_cannot_fit_is_refused_with_a_setting_that_does(load, monkeypatch):
+def test_generation_that_cannot_fit_is_refused_with_a_setting_that_does(load, monkeypatch):
     monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.06")
     with pytest.raises(QwenBridgeError, match=r"Generating with head.safetensors needs .* precision to bfloat16"):
         written(partial(clip_chat, load("head")))
@@ -149,7 +149,7 @@ def test_generate_text_shows_our_clip_a_picture_as_transformers_does(load):
     assert output.args == (qwen_vocabulary().tokenizer.decode(expected),)
 
 
-def test_a_stock_qwen3_clip_writes_what_transformers_writes():
+def test_a_stock_qwen3_clip_generates_what_transformers_generates():
     config = NARROW | {"num_hidden_layers": 3}
     clip = core_clip(z_image.ZImageTokenizer, z_image.te(), "qwen3_4b", config)
     clip.load_sd(weights(ENCODERS["tied"]))
@@ -171,7 +171,7 @@ def other_stock_clip(request):
     return clip, "<|channel>thought\nHm, 猫.<channel|>A cat 🙂."
 
 
-def test_other_stock_clips_write_what_generate_text_would(other_stock_clip):
+def test_other_stock_clips_generate_what_generate_text_would(other_stock_clip):
     clip, _ = other_stock_clip
     tokens = clip.tokenize("Rewrite it.\n\na cat", skip_template=False, min_length=1, thinking=False)
     ((row,),) = tokens.values()
@@ -204,7 +204,7 @@ def test_an_encoder_without_its_head_is_refused(load, engine, name, architecture
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-def test_a_nan_while_writing_is_an_error(models, load, temperature):
+def test_a_nan_during_generation_is_an_error(models, load, temperature):
     tensors = weights(ENCODERS["tied"])
     tensors["model.norm.weight"][3] = torch.nan
     tiny.save(tensors, models / "text_encoders" / "writers" / "damaged.safetensors")

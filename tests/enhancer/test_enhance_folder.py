@@ -178,7 +178,7 @@ def test_a_seed_gives_one_text_and_leaves_torchs_generator_alone(llms, mlx_folde
     assert written(chat, temperature=1, seed=2**64 - 1) == first
 
 
-def test_an_mlx_folder_writes_what_mlx_lm_writes(models, mlx_folder):
+def test_an_mlx_folder_generates_what_mlx_lm_generates(models, mlx_folder):
     model, tokenizer = mlx_lm.load(str(models / "LLM" / mlx_folder))
     ids = tokenizer.apply_chat_template(conversation(), add_generation_prompt=True, enable_thinking=False)
     expected = [step.token for step in mlx_lm.stream_generate(model, tokenizer, ids, max_tokens=REQUEST.max_tokens)]

@@ -84,7 +84,7 @@ def test_the_schema_is_what_saved_workflows_expect(server, smollm):
     assert names[0] == "none" and SMOLLM in names
 
 
-def test_a_real_model_streams_what_transformers_writes(server, smollm, client):
+def test_a_real_model_streams_what_transformers_generates(server, smollm, client):
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     ids = tokenizer.apply_chat_template(conversation(ASKED), add_generation_prompt=True, return_dict=True)["input_ids"]
     tokens = greedy(AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), ids, ASKED.max_tokens)
@@ -105,7 +105,7 @@ def test_a_real_model_streams_what_transformers_writes(server, smollm, client):
     assert of_type(before_the_end, "progress")[0]["max"] == ASKED.max_tokens
 
 
-def test_cancel_ends_the_writing_and_the_next_job_runs(server, smollm, client):
+def test_cancel_ends_the_generation_and_the_next_job_runs(server, smollm, client):
     graph, (name, events) = Graph(server), client
     node, _ = enhance(graph, prompt="Tell a long story.", instructions="Write.", llm_name=SMOLLM, max_tokens=2000)
     job = server.submit(graph.workflow, client_id=name)

@@ -171,6 +171,16 @@ def latent(width, height):
     return lambda graph, loader: {"latent": empty(graph, width, height)}
 
 
+def other_family(family):
+    def inputs(graph, loader):
+        chosen = graph.workflow[loader.id]["inputs"]
+        same = {name: chosen[name] for name in ("text_encoder_name", "engine", "quantize", "precision")}
+        clip = graph.add("QwenBridgeTextEncoderLoader", **same, family=family)
+        return {"prompts": encode(graph, clip[0])}
+
+    return inputs
+
+
 def fed(array):
     return lambda graph, loader: {"latent": graph.feed(array, "LATENT")}
 
@@ -184,6 +194,7 @@ def fed(array):
         ("hidream_o1", latent(4128, 64), "4128 x 64. The limit is 4096 x 4096"),
         ("hidream_o1", fed(np.ones((1, 4, 64, 64))), "Encode the image with this model's VAE"),
         ("hidream_o1", fed(np.full((1, 3, 64, 64), np.nan)), "latent to start from holds NaN"),
+        ("z_image", other_family("flux2_klein"), "the model is Z-Image.*Text Encoder Loader's family to z_image"),
         ("z_image", tokenizer("z_image"), "token ids alone, and Z-Image needs a text encoder. Choose .*qwen_3_4b"),
     ],
 )

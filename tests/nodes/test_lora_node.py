@@ -9,6 +9,7 @@ import torch
 from comfy_server import JobError
 
 from qwenbridge import QwenBridgeError
+from qwenbridge.bridge.lora.file import read_lora
 from qwenbridge.nodes.lora import Lora
 from support import calls, loras, tiny
 from support.compare import relative_error
@@ -254,3 +255,13 @@ def test_another_models_wider_output_layer_is_not_taken_for_heads(models, load):
     name = loras.write(models, loras.lora({"proj_out": (128, 128), "txt_in.out_layer": (256, 256)}))
     with pytest.raises(QwenBridgeError, match="made for another model or size"):
         Lora.run(load("qwen_image_21", "mlx")[0], name, 1)
+
+
+def test_an_unfinished_download_is_named_and_an_untrained_layer_is_not(models):
+    tensors = loras.lora({f"layers.{index}.attention.qkv": (32768, 8192) for index in range(4)})
+    untrained = {key: tensor * ("lora_up" not in key) for key, tensor in tensors.items()}
+    assert not calls.shown(read_lora, models / "loras" / loras.write(models, untrained))
+    path = models / "loras" / loras.write(models, tensors)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    assert f"{path.name} has only zeros" in calls.warned(read_lora, path)

@@ -40,12 +40,12 @@ def from_diffusers(steps, mu=None, **config):
         ("hidream_o1_dev_2604", 28, "dev_flow_match"),
     ],
 )
-def test_hidream_o1_levels_are_the_authors(recipe, steps, recorded):
+def test_hidream_o1_sigmas_are_the_authors(recipe, steps, recorded):
     assert all_recipes()[recipe].schedule(steps, 4096).tolist() == pytest.approx(AUTHORS[recorded]["sigmas"], abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["z_image_turbo", "z_image_base"])
-def test_z_image_levels_equal_core_and_diffusers(files, name):
+def test_z_image_sigmas_equal_core_and_diffusers(files, name):
     recipe, model = all_recipes()[name], calls.load(files["z_image"], "torch").model
     sigmas = recipe.schedule(recipe.steps, 4096)
     assert torch.equal(sigmas, comfy.samplers.calculate_sigmas(model.model.model_sampling, "simple", recipe.steps))
@@ -54,7 +54,7 @@ def test_z_image_levels_equal_core_and_diffusers(files, name):
 
 @pytest.mark.parametrize("side", [512, 1024, 2048])
 @pytest.mark.parametrize("name", ["flux2_klein_distilled", "flux2_klein_base", "flux2_klein_kv"])
-def test_klein_levels_equal_core_and_diffusers(name, side):
+def test_klein_sigmas_equal_core_and_diffusers(name, side):
     steps, tokens = all_recipes()[name].steps, (side // 16) ** 2
     sigmas = all_recipes()[name].schedule(steps, tokens)
     assert torch.equal(sigmas, Flux2Scheduler.execute(steps, side, side)[0])
@@ -62,13 +62,13 @@ def test_klein_levels_equal_core_and_diffusers(name, side):
 
 
 @pytest.mark.parametrize(("steps", "tokens"), [(40, 4096), (25, 16384), (2, 16)])
-def test_qwen_image_21_levels_equal_diffusers(steps, tokens):
+def test_qwen_image_21_sigmas_equal_diffusers(steps, tokens):
     expected = from_diffusers(steps, calculate_shift(tokens, 256, 8192, 0.5, 0.9), shift_terminal=0.02)
     assert relative_error(all_recipes()["qwen_image_21"].schedule(steps, tokens), expected) < 1e-6
 
 
 @given(st.sampled_from(list(all_recipes())), st.integers(1, 1000), st.integers(1, 65536))
-def test_levels_fall_from_noise_to_nothing(name, steps, tokens):
+def test_sigmas_fall_from_noise_to_nothing(name, steps, tokens):
     sigmas = all_recipes()[name].schedule(steps, tokens)
     assert len(sigmas) == steps + 1
     assert 0.99 < sigmas[0] <= 1
@@ -214,9 +214,15 @@ def test_another_familys_recipe_is_refused():
         choose_recipe("hidream_o1_dev", all_recipes().values(), FAMILIES["z_image"], None, {})
 
 
-def test_other_steps_on_fixed_levels_follow_the_same_curve_with_a_notice(files):
+def test_other_steps_on_fixed_sigmas_follow_the_same_curve_with_a_notice(files):
     turbo = all_recipes()["qwen_image_21_turbo"].schedule
     assert torch.equal(turbo(4, 1), turbo(8, 1)[::2])
     model, clip, _ = calls.load(files["hidream_o1"])
     shown = calls.shown(calls.sample, model, calls.encode(clip), recipe="hidream_o1_dev")
     assert "distilled for 28 steps, so its curve is resampled to 2" in shown
+
+
+def test_latents_of_the_same_channels_have_the_same_scale():
+    """The size of an empty latent that has lost its tag is told from its channels."""
+    kinds = {(family.latent_channels, family.latent_scale) for family in FAMILIES.values()}
+    assert len(kinds) == len(dict(kinds))

@@ -153,7 +153,7 @@ def test_products_are_bfloat16_and_no_mask_spans_the_picture(lazy, job):
     assert touching == {"Matmul", "Softmax"}
 
 
-def test_an_encoder_runs_only_the_layers_and_rows_that_count(tmp_path):
+def test_an_encoder_runs_only_the_layers_and_tokens_that_count(tmp_path):
     model = text_encoder.Model(synthetic.lazy_weights(jobs.QWEN3_4B, tmp_path / "encoder.safetensors"))
     ids = np.arange(128)
     z_image, klein = (model(ids, text_positions(ids), *use) for use in (([35], 0), ([9, 18, 27], 512)))

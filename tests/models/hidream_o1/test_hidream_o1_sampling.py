@@ -141,7 +141,7 @@ def test_a_recipe_follows_the_authors_whole_trajectory(load, engine, name):
 
 @pytest.mark.parametrize("name", RECIPE_OF)
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_short_run_on_the_recorded_levels_ends_where_the_authors_does(load, engine, name):
+def test_a_short_run_on_the_recorded_sigmas_ends_where_the_authors_does(load, engine, name):
     model, clip, _ = load(engine)
     case, recorded = CASES["trajectories"][name], np.load(DATA / f"trajectory_{name}.npz")
     recipe = replace(all_recipes()[RECIPE_OF[name]], schedule=lambda *_: torch.from_numpy(recorded["sigmas"]).float())
