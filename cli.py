@@ -5,17 +5,20 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
 from . import notices
-from .checkpoints.architecture import Denoiser
+from .checkpoints.architecture import Denoiser, Vae
+from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.integrity import doubts
-from .checkpoints.memory import QUANTIZE_BITS, Plan, gigabytes, weight_bytes, working_bytes
+from .checkpoints.memory import QUANTIZE_BITS, Plan, decoding_bytes, gigabytes, weight_bytes, working_bytes
+from .checkpoints.shards import plain_stem, set_name
 from .encoders.prompt import PromptTokenizer
 from .errors import QwenBridgeError
 from .families import FAMILIES
-from .models import open_checkpoint
+from .models import open_file
 
 PACK = Path(__file__).resolve().parent
 # What a git install and a Registry install call the folder.
@@ -50,32 +53,75 @@ def tokens(prompt: str, family: str, raw: bool) -> None:
 
 def describe(file: Path) -> None:
     """print a model file's family, number formats and memory need"""
-    checkpoint = open_checkpoint(file)
+    components = open_file(file)
+    main, *others = components
+    source = components[main].source
+    size = gigabytes(sum(path.stat().st_size for path in source.paths))
+    print(f"{file.name} is {components[main].architecture.title}.")
+    print(f"Stored as {source.container}: {size} in {', '.join(path.name for path in source.paths)}")
+    for note in source.notes:
+        notices.notify(note)
+    _describe_weights(components[main])
+    for role in others:
+        print(f"\nIt also holds {components[role].architecture.title}.")
+        _describe_weights(components[role])
+
+
+def _describe_weights(checkpoint: Checkpoint[Any]) -> None:
     architecture = checkpoint.architecture
-    print(f"{checkpoint.name} is {architecture.title}.")
     for doubt in doubts(checkpoint):
         notices.warn(doubt)
-    if not checkpoint.tensors:
-        size = gigabytes(sum(tensor.nbytes for tensor in checkpoint.source.tensors.values()))
-        print(f"Its weights take {size} as stored. MLX does not run it.")
-        return
-    print("Formats:", ", ".join(f"{count} x {name}" for name, count in checkpoint.formats().most_common()))
+    if checkpoint.tensors:
+        print("Formats:", ", ".join(f"{count} x {name}" for name, count in checkpoint.formats().most_common()))
     if checkpoint.unused:
         print(f"Unused: {len(checkpoint.unused)} tensors, such as {checkpoint.unused[0]}")
+    if isinstance(architecture, Vae) and not architecture.runs_on_mlx:
+        print("MLX does not run it.")
+        return
     print("Weights in memory on MLX, in bfloat16:")
-    for quantize in QUANTIZE_BITS:
-        print(f"  quantize={quantize}  {gigabytes(weight_bytes(checkpoint, Plan(quantize=quantize))):>8}")
+    for choice in QUANTIZE_BITS:
+        print(f"  quantize={choice}  {gigabytes(weight_bytes(checkpoint, Plan(quantize=choice))):>8}")
     if isinstance(architecture, Denoiser):
         width, height = architecture.family.trained_sizes[0]
         working = working_bytes(architecture, Plan(), width * height // architecture.family.token_side**2)
+        working += decoding_bytes(checkpoint, Plan())
         print(f"A step at {width} x {height} takes about {gigabytes(working)} more.")
+
+
+def quantize(file: Path, bits: int, output: Path | None) -> None:
+    """write a smaller file of a model or text encoder, which the loaders read on MLX"""
+    try:
+        from .engine.quantizer import write_quantized
+    except ImportError as error:
+        raise QwenBridgeError(
+            f"Quantising needs MLX, which does not load ({error}). Install it: pip install mlx"
+        ) from None
+
+    models = list(open_file(file).values())
+    output = output or file.with_name(f"{plain_stem(file)}_mlx_{bits}bit.safetensors")
+    if output.suffix != ".safetensors" or set_name(output):
+        raise QwenBridgeError(
+            f"The loaders would not list {output.name} as a whole model. "
+            "Give --output a name that ends in .safetensors and is no shard's."
+        )
+    for doubt in (doubt for model in models for doubt in doubts(model)):
+        notices.warn(doubt)
+    shown = -1
+
+    def show(written: int, size: int) -> None:
+        nonlocal shown
+        if shown < (shown := 100 * written // size):
+            print(f"\rWriting {output.name}: {shown}% of {gigabytes(size)}", end="\n" * (shown == 100), file=sys.stderr)
+
+    write_quantized(models, Plan(quantize=f"{bits}bit"), output, {}, show)
+    print(f"Wrote {output}. It runs on MLX only, so try it before you delete the original.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qwenbridge")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = {}
-    for command in (link, tokens, describe):
+    for command in (link, tokens, describe, quantize):
         commands[command.__name__] = subparsers.add_parser(command.__name__, help=command.__doc__)
         commands[command.__name__].set_defaults(command=command)
     commands["link"].add_argument("comfyui", type=Path, metavar="COMFYUI_DIR")
@@ -83,6 +129,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands["tokens"].add_argument("--family", choices=FAMILIES, default=next(iter(FAMILIES)))
     commands["tokens"].add_argument("--raw", action="store_true", help="add no template, and make typed markers live")
     commands["describe"].add_argument("file", type=Path, metavar="FILE")
+    commands["quantize"].add_argument("file", type=Path, metavar="FILE")
+    commands["quantize"].add_argument(
+        "--bits", type=int, choices=[*filter(None, QUANTIZE_BITS.values())], required=True
+    )
+    commands["quantize"].add_argument("--output", type=Path, metavar="NEW_FILE", help="by default, beside FILE")
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the characters of a prompt or a file's name
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -93,6 +144,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (QwenBridgeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     for notice in given:
         print(notice, file=sys.stderr)
     return 0

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import host
-from ..checkpoints.memory import Plan, encoding_bytes, gigabytes, working_bytes
+from ..checkpoints.memory import Plan, decoding_bytes, encoding_bytes, gigabytes, working_bytes
 from ..checkpoints.memory_plan import Job, fitting_plan, plan_memory
 from ..errors import IN_THE_LOADER, QwenBridgeError
 from ..notices import notify, warn
@@ -62,7 +62,8 @@ def admit_sampling(
     def need(plan: Plan, options: Options, shrink: float = 1) -> int:
         target = round(width * height * shrink**2 / bridge.family.token_side**2)
         footprint = bridge.footprint(architecture, conds, target, options)
-        return module.bytes_with(patches, plan) + working_bytes(architecture, plan, *footprint)
+        work = working_bytes(architecture, plan, *footprint) + decoding_bytes(module.checkpoint, plan)
+        return module.bytes_with(patches, plan) + work
 
     if need(plan, uncached) <= room < need(plan, options):
         faster = _fitting_setting(plan, lambda other: need(other, options)) or "Fewer references are faster."
@@ -108,7 +109,7 @@ def admit_generation(encoder: MlxModule, quantize: str, tokens: int) -> Plan:
     cache_values = job.checkpoint.architecture.decoder.cache_values(tokens)
 
     def need(plan: Plan) -> int:
-        return job.weight_bytes(plan) + cache_values * plan.activation_size
+        return job.weight_bytes(plan) + decoding_bytes(job.checkpoint, plan) + cache_values * plan.activation_size
 
     least = need(replace(plan, quantize="4bit") if plan.streamed and quantize == "auto" else plan)
     if least > (room := machine.memory_budget()):

@@ -1,11 +1,10 @@
 """The torch engine: ComfyUI's own models, built to the checkpoint's dimensions and given the pack's tokens."""
 
-import json
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
 import comfy.model_patcher
-import comfy.quant_ops
 import comfy.sd
 import comfy.supported_models
 import comfy.utils
@@ -15,18 +14,17 @@ from comfy.supported_models_base import ClipTarget
 
 from .. import host
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.formats import Stored
 from ..checkpoints.qwen import TextEncoder, require_head
-from ..checkpoints.source import FileTensor
 from ..encoders.clip_tokenizer import Tokens, tokenizer_class
 from ..encoders.passthrough import id_extras
 from ..errors import QwenBridgeError
 from ..families import Family
-from ..notices import warn
-from . import machine
+from ..notices import notify, warn
+from . import machine, torch_gguf
 from .family import Bridge, Origin
 from .guard import add_guard
 from .lora.checks import CheckedPatches
+from .torch_tensors import dense_state_dict, foreign_format, is_single_file, state_dict
 
 _CORE_NAMES = {"lm_head.weight": "model.lm_head.weight"}  # where core's encoders differ from the files
 
@@ -46,6 +44,14 @@ def require_family(family: Family) -> None:
 
 
 def require_formats(checkpoint: Checkpoint[Any], family: Family) -> None:
+    if torch_gguf.is_gguf(checkpoint):
+        torch_gguf.listed_name(checkpoint)
+        notify(f"{checkpoint.name} is loaded by ComfyUI-GGUF, in the precision that it chooses.")
+    elif form := foreign_format(checkpoint):
+        raise QwenBridgeError(
+            f"{checkpoint.name} holds {form} numbers, which torch cannot use. "
+            f"Set engine to mlx, or use a bf16 file such as {family.bf16_file(checkpoint.name)}."
+        )
     device = machine.torch_device(checkpoint.architecture.role)
     if checkpoint.has_fp8 and (problem := machine.fp8_problem(device)):
         raise QwenBridgeError(
@@ -57,13 +63,23 @@ def require_formats(checkpoint: Checkpoint[Any], family: Family) -> None:
 def load_denoiser(
     origin: Origin, checkpoint: Checkpoint[Any], precision: str, disable_dynamic: bool = False
 ) -> ModelPatcher:
-    dtype = None if precision == "auto" else getattr(torch, precision)
     bridge = origin.bridge
-    if bridge.family.hand_over:
-        patcher = comfy.sd.load_diffusion_model(str(checkpoint.path), {"dtype": dtype} if dtype else {})
+    if torch_gguf.is_gguf(checkpoint):  # its model is as another loader's, and not ours to change
+        return add_guard(torch_gguf.load(checkpoint), replace(origin, checkpoint=None))
+    options = {} if precision == "auto" else {"dtype": getattr(torch, precision)}
+    if bridge.family.hand_over and is_single_file(checkpoint):
+        patcher = comfy.sd.load_diffusion_model(str(checkpoint.path), options)
         return add_guard(host.extend(patcher, CheckedPatches), origin)
+    if bridge.family.hand_over:
+        patcher = comfy.sd.load_diffusion_model_state_dict(state_dict(checkpoint), options, None, disable_dynamic)
+    else:
+        patcher = _built_denoiser(bridge, checkpoint, precision, disable_dynamic)
+    host.set_reloader(patcher, load_denoiser, origin, checkpoint, precision)
+    return add_guard(host.extend(patcher, CheckedPatches), origin)
 
-    tensors = _state_dict(checkpoint)
+
+def _built_denoiser(bridge: Bridge, checkpoint: Checkpoint[Any], precision: str, disable_dynamic: bool) -> ModelPatcher:
+    tensors, dtype = state_dict(checkpoint), None if precision == "auto" else getattr(torch, precision)
     config = bridge.model_config(checkpoint.architecture)
     config.quant_config = comfy.utils.detect_layer_quantization(tensors, "")
     device, supported = management.get_torch_device(), config.supported_inference_dtypes
@@ -81,36 +97,46 @@ def load_denoiser(
     patcher_class = ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
     patcher = patcher_class(config.get_model(tensors), device, management.unet_offload_device())
     patcher.model.load_model_weights(tensors, "", assign=patcher.is_dynamic())
-    host.set_reloader(patcher, load_denoiser, origin, checkpoint, precision)
-    return add_guard(host.extend(patcher, CheckedPatches), origin)
+    return patcher
 
 
 def load_clip(bridge: Bridge, checkpoint: Checkpoint[TextEncoder], disable_dynamic: bool = False) -> comfy.sd.CLIP:
-    family, encoder = bridge.family, checkpoint.architecture
-    key = family.encoder_key(encoder.decoder.width)
-    if family.hand_over:
-        clip = comfy.sd.load_clip([str(checkpoint.path)], clip_type=comfy.sd.CLIPType[str(family.clip_type).upper()])
-        clip.tokenizer = tokenizer_class(family, key)()
+    family = bridge.family
+    key = family.encoder_key(checkpoint.architecture.width)
+    if torch_gguf.is_gguf(checkpoint):
+        clip = torch_gguf.load(checkpoint, type=str(family.clip_type))
+    elif family.hand_over and is_single_file(checkpoint):
+        clip = comfy.sd.load_clip([str(checkpoint.path)], clip_type=_clip_type(family))
     else:
-        tensors = _state_dict(checkpoint)
-        dimensions = encoder.decoder.config() | {"final_norm": encoder.has_final_norm, "lm_head": encoder.has_head}
-        clip = comfy.sd.CLIP(
-            ClipTarget(tokenizer_class(family, key), bridge.torch_encoder(key, comfy.sd.llama_detect([tensors]))),
-            parameters=comfy.utils.calculate_parameters(tensors),
-            state_dict=[{_CORE_NAMES.get(name, name): tensor for name, tensor in tensors.items()}],
-            model_options={f"{key}_model_config": dimensions},
-            disable_dynamic=disable_dynamic,
-        )
+        clip = _built_clip(bridge, checkpoint, key, disable_dynamic)
         host.set_reloader(clip.patcher, _encoder_patcher, bridge, checkpoint)
+    clip.tokenizer = tokenizer_class(family, key)()
     model = host.extend(clip.cond_stage_model, _WithIds)
     model.family, model.checkpoint = family, checkpoint
     host.extend(clip.patcher, CheckedPatches)
     return clip
 
 
+def _built_clip(bridge: Bridge, checkpoint: Checkpoint[TextEncoder], key: str, disable_dynamic: bool) -> comfy.sd.CLIP:
+    family, encoder, tensors = bridge.family, checkpoint.architecture, state_dict(checkpoint)
+    if family.hand_over:
+        return comfy.sd.load_text_encoder_state_dicts([tensors], None, _clip_type(family), {}, disable_dynamic)
+    dimensions = encoder.decoder.config() | {"final_norm": encoder.has_final_norm, "lm_head": encoder.has_head}
+    return comfy.sd.CLIP(
+        ClipTarget(tokenizer_class(family, key), bridge.torch_encoder(key, comfy.sd.llama_detect([tensors]))),
+        parameters=comfy.utils.calculate_parameters(tensors),
+        state_dict=[{_CORE_NAMES.get(name, name): tensor for name, tensor in tensors.items()}],
+        model_options={f"{key}_model_config": dimensions},
+        disable_dynamic=disable_dynamic,
+    )
+
+
+def _clip_type(family: Family) -> comfy.sd.CLIPType:
+    return comfy.sd.CLIPType[str(family.clip_type).upper()]
+
+
 def load_vae(checkpoint: Checkpoint[Any], device: torch.device | None = None) -> comfy.sd.VAE:
-    path = str(checkpoint.path)
-    tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+    tensors, metadata = dense_state_dict(checkpoint), None if checkpoint.is_part else dict(checkpoint.source.metadata)
     remedy = f"Use {checkpoint.architecture.families[0].official_vae}."
     try:
         vae = comfy.sd.VAE(dict(tensors), device=device, metadata=metadata)
@@ -118,10 +144,17 @@ def load_vae(checkpoint: Checkpoint[Any], device: torch.device | None = None) ->
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:200]
         raise QwenBridgeError(f"ComfyUI cannot build a VAE from {checkpoint.name} ({cause}). {remedy}") from error
-    if (needed := len(vae.first_stage_model.state_dict())) > len(tensors):  # ComfyUI would leave the rest unset
+    weights = vae.first_stage_model.state_dict().values()
+    if (needed := sum(weight.is_floating_point() for weight in weights)) > len(tensors):  # the rest would stay unset
         warn(f"{checkpoint.name} has {len(tensors)} of a VAE's {needed} tensors, so pictures may be wrong. {remedy}")
-    host.set_reloader(vae.patcher, comfy.sd.load_vae_patcher, path, metadata, device)
+    host.set_reloader(vae.patcher, _vae_patcher, checkpoint, device)
     return vae
+
+
+def _vae_patcher(
+    checkpoint: Checkpoint[Any], device: torch.device | None, disable_dynamic: bool = False
+) -> ModelPatcher:
+    return load_vae(checkpoint, device).patcher
 
 
 def _encoder_patcher(
@@ -143,41 +176,3 @@ class _WithIds:
     def generate(self, *args: Any, **options: Any) -> Any:
         require_head(self.checkpoint)
         return super().generate(*args, **options)  # type: ignore[misc]
-
-
-def _state_dict(checkpoint: Checkpoint[Any]) -> dict[str, torch.Tensor]:
-    """The file's tensors under core's names, each quantised layer with the marker that core's layers read."""
-    paths = dict.fromkeys(tensor.path for tensor in checkpoint.source.tensors.values())
-    files = {path: comfy.utils.load_torch_file(str(path)) for path in paths}
-
-    def read(tensor: FileTensor) -> torch.Tensor:
-        return files[tensor.path][tensor.name]
-
-    # An old scaled file asks for full-precision products by the size of its flag.
-    flags = (tensor for name, tensor in checkpoint.source.tensors.items() if name.endswith("scaled_fp8"))
-    is_full_precision = any(read(flag).numel() == 2 for flag in flags)
-    defaults = {"full_precision_matrix_mult": True} if is_full_precision else {}
-    tensors = {}
-    for name, pieces in checkpoint.tensors.items():
-        if not any(piece.description for piece in pieces):
-            parts = [read(piece.parts["weight"]) for piece in pieces]
-            tensors[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
-            continue
-        stored, layer = _whole(checkpoint, name, pieces), name.removesuffix(".weight")
-        tensors |= {f"{layer}.{role}": read(tensor) for role, tensor in stored.parts.items()}
-        marker = json.dumps({**defaults, **stored.description}).encode()
-        tensors[f"{layer}.comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
-    return tensors
-
-
-def _whole(checkpoint: Checkpoint[Any], name: str, pieces: tuple[Stored, ...]) -> Stored:
-    if len(pieces) > 1:
-        cause = "is quantised in separate parts"
-    elif pieces[0].format.name not in comfy.quant_ops.QUANT_ALGOS:
-        cause = f"is {pieces[0].format.name}"
-    else:
-        return pieces[0]
-    raise QwenBridgeError(
-        f"In {checkpoint.name}, {name} {cause}, which this ComfyUI cannot read. "
-        "Set engine to mlx, or use the model's bf16 file."
-    )

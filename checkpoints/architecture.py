@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..families import FAMILIES, Family
 from .config import Config
@@ -27,6 +27,11 @@ class Architecture(ABC):
     signature: ClassVar[tuple[str, ...]]  # tensors that only this architecture has together
     # Modules as other tools name them. `*` stands for any text; several names are a weight's parts, top to bottom.
     other_names: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # Modules whose other name holds the two halves of the weight the other way round.
+    swapped_names: ClassVar[Mapping[str, str]] = {}
+    # For spellings that only whole models have, and no LoRA: regular expressions and their replacements, which are
+    # applied to each name in this order and before the two tables above.
+    renames: ClassVar[tuple[tuple[str, str], ...]] = ()
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
     released_depths: ClassVar[Mapping[int, int]] = {}  # by width, the blocks in all stacks of a released model
@@ -50,6 +55,11 @@ class Architecture(ABC):
         """Why these dimensions cannot run, and the remedy, to follow the file's name."""
         return None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The dimensions that shapes cannot tell, as a config.json would give them."""
+        return {}
+
     def is_resident(self, name: str) -> bool:
         """Whether a tensor stays in memory while the model is loaded."""
         return True
@@ -58,8 +68,6 @@ class Architecture(ABC):
 class Denoiser(Architecture):
     role = "diffusion model"
     family: ClassVar[Family]
-    # Modules whose other name holds the two halves of the weight the other way round.
-    swapped_names: ClassVar[Mapping[str, str]] = {}
 
     width: int
     mlp_width: int

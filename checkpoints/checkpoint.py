@@ -20,6 +20,7 @@ class Checkpoint(Generic[A]):
     # By their names in ComfyUI's single files. A weight that the file splits has several parts, top to bottom.
     tensors: Mapping[str, tuple[Stored, ...]]
     unused: tuple[str, ...]  # tensors that the architecture has no place for
+    is_part: bool = False  # the text encoder or the VAE of an all-in-one file
 
     @property
     def path(self) -> Path:

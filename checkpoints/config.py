@@ -1,14 +1,16 @@
-"""The Qwen3-VL config.json beside a model file, for the few settings that shapes cannot tell."""
+"""The few settings that shapes cannot tell: from the container, or else a Qwen3-VL config.json beside the file."""
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import QwenBridgeError
+
+CONFIG_NAME = "config.json"
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,23 @@ class Config:
     """It is read only if a model asks, since model folders hold many files and it may be for another."""
 
     model_file: Path
+    own: Mapping[str, Any] = field(default_factory=dict)  # the container's, which goes before any config.json
 
     @property
     def path(self) -> Path:
-        return self.model_file.with_name("config.json")
+        return self.model_file.with_name(CONFIG_NAME)
 
     def section(self, name: str, width: int) -> Section:
         """Empty if the config is for a model of another width."""
-        title = f"the config.json beside {self.model_file.name}"
-        values = self._values.get(name)
+        title = self.model_file.name if self.own else f"the config.json beside {self.model_file.name}"
+        values = self.values.get(name)
         section = Section(values if isinstance(values, dict) else {}, title)
         return section if section.count("hidden_size", width) == width else Section({}, title)
 
     @cached_property
-    def _values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, Any]:
+        if self.own:
+            return self.own
         try:
             config = json.loads(self.path.read_bytes()) if self.path.is_file() else {}
         except (ValueError, RecursionError) as error:

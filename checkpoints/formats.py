@@ -1,16 +1,11 @@
-"""The number formats of ComfyUI's files, and which one each layer of a file is in."""
+"""The number formats, and a tensor as a file stores it in one."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import QwenBridgeError
-from .source import FileTensor, Shape, Source
-
-DEFAULT_ROTATION = 256
-_ROTATIONS = (4, 16, 64, 256, 1024, 4096)
+from .source import BLOCK_TYPES, FileTensor, Shape
 
 
 @dataclass(frozen=True)
@@ -18,7 +13,7 @@ class Packing:
     """How MLX multiplies by a format's bytes as they are. It wants scales for each group, even if the file has none."""
 
     group: int  # inputs that share a scale
-    added_bytes: int = 0  # for each group, beyond what the file has
+    added_bytes: int = 0  # for each group, beyond what the file has; negative where its scales are replaced
     added_numbers: int = 0  # the same, in the type of the weights
 
 
@@ -28,7 +23,6 @@ class Format:
     bits: int  # per weight, without scales
     types: tuple[str, ...]  # that the weight may be stored as
     is_plain: bool = False  # a tensor of its first type needs no description to be in this format
-    values_per_item: int = 1  # weights in each stored number
     scales: tuple[str, ...] = ()  # tensors that must lie beside the weight
     factor: str = "weight_scale"  # the one of them, if present, that multiplies the whole weight or each row
     packing: Packing | None = None  # None where the bytes must be decoded for each product
@@ -41,11 +35,12 @@ class Format:
         return self.bits >= 16
 
 
-_FLOAT_TYPES = ("F32", "BF16", "F16")
-_E4M3, _NIBBLES, _SCALE = ("F8_E4M3", "U8"), ("I8", "U8"), ("weight_scale",)
+FLOAT_TYPES = ("F32", "BF16", "F16")
+_E4M3, _BYTES = ("F8_E4M3", "U8"), ("I8", "U8")
+_SCALE, _TWO_LEVELS = ("weight_scale",), ("weight_s_rel", "weight_s_channel")
 _AS_INTEGERS = Packing(128, added_numbers=2)  # a scale of 1, and a bias that makes unsigned codes signed
 
-FORMATS = {
+COMFYUI_FORMATS = {
     form.name: form
     for form in (
         Format("float32", 32, ("F32",), is_plain=True),
@@ -55,30 +50,39 @@ FORMATS = {
         Format("float8_e5m2", 8, ("F8_E5M2", "U8"), is_plain=True, has_fp8=True),
         Format("mxfp8", 8, _E4M3, scales=_SCALE, factor="", packing=Packing(32), tiled_scale_group=32, has_fp8=True),
         Format(
-            "nvfp4", 4, ("U8",), values_per_item=2, scales=(*_SCALE, "weight_scale_2"), factor="weight_scale_2",
+            "nvfp4", 4, ("U8",), scales=(*_SCALE, "weight_scale_2"), factor="weight_scale_2",
             packing=Packing(16), tiled_scale_group=16, has_fp8=True,
         ),
         Format("int8_tensorwise", 8, ("I8",), scales=_SCALE, packing=_AS_INTEGERS),
-        Format(
-            "convrot_w4a4", 4, _NIBBLES, values_per_item=2, scales=_SCALE, packing=_AS_INTEGERS, always_rotated=True
-        ),
-        Format(
-            "asym_w4a8_int8", 4, _NIBBLES, values_per_item=2, scales=("weight_s_rel", "weight_s_channel"), factor="",
-            always_rotated=True,
-        ),
+        Format("convrot_w4a4", 4, _BYTES, scales=_SCALE, packing=_AS_INTEGERS, always_rotated=True),
+        Format("asym_w4a8_int8", 4, _BYTES, scales=_TWO_LEVELS, factor="", always_rotated=True),
+        Format("w6a8_int8", 6, _BYTES, scales=_TWO_LEVELS, factor="", always_rotated=True),
     )
 }  # fmt: skip
 
-_PLAIN = {form.types[0]: form for form in FORMATS.values() if form.is_plain}
 
-# What may lie beside `L.weight`, by its ending in the file and its present-day name.
-_COMPANIONS = {
-    ending: ending
-    for ending in (
-        "weight_scale", "weight_scale_2", "weight_codebook", "weight_s_rel", "weight_s_channel", "weight_correction",
-        "pre_quant_scale", "input_scale", "comfy_quant",
-    )
-} | {"scale_weight": "weight_scale", "scale_input": "input_scale"}  # fmt: skip
+def _gguf(name: str) -> Format:
+    """MLX has the same codes as those types that give each 32 weights a scale and perhaps an offset."""
+    bits, block = int(name.lstrip("IQ")[0]), BLOCK_TYPES[name]
+    scale_bytes = 32 * block.nbytes // block.values - 32 * bits // 8
+    is_affine = name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K")
+    packing = Packing(32, added_bytes=-scale_bytes, added_numbers=2) if is_affine else None
+    return Format(name, bits, (name,), is_plain=True, packing=packing)
+
+
+GGUF_FORMATS = {name: _gguf(name) for name in BLOCK_TYPES}
+# `mx.quantize` leaves no record of its settings. Affine formats are by their bits, and the others by how many words
+# of codes share a scale.
+MLX_GROUPS = (64, 32, 128)  # the usual one first
+MLX_AFFINE = {
+    bits: Format(f"mlx_{bits}bit", bits, ("U32",), scales=("scales", "biases"), packing=Packing(32))
+    for bits in (2, 3, 4, 5, 6, 8)
+}
+MLX_FLOATS = {
+    group * bits // 32: Format(f"mlx_{mode}", bits, ("U32",), scales=("scales",), packing=Packing(group))
+    for mode, bits, group in (("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16))
+}
+FRAME_PAIR = Format("frame_pair", 16, FLOAT_TYPES)  # a kernel for two frames, as llama.cpp stores it: each alone
 
 
 @dataclass(frozen=True)
@@ -90,102 +94,23 @@ class Stored:
     parts: Mapping[str, FileTensor]  # "weight" and its companions
     rotation: int = 0  # length of the rotated runs in each row
     description: Mapping[str, Any] = field(default_factory=dict)  # in ComfyUI's terms; empty for a plain tensor
+    is_channels_last: bool = False  # a kernel as MLX keeps it
+    is_swapped: bool = False  # the lower half of its rows comes first
 
     @property
     def is_padded(self) -> bool:
         """Whether the file holds more numbers than `shape` has."""
-        return math.prod(self.shape) * self.format.bits != 8 * self.parts["weight"].nbytes
+        is_exact = math.prod(self.shape) * self.format.bits == 8 * self.parts["weight"].nbytes
+        return bool(self.format.tiled_scale_group) and not is_exact
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether each row of a matrix can be decoded alone."""
+        return len(self.shape) == len(self.parts["weight"].storage_shape) == 2
 
     @property
     def is_packed(self) -> bool:
         """Whether MLX can multiply by the stored bytes. Otherwise they are decoded for each product."""
         packing = self.format.packing
-        return packing is not None and self.shape[-1] % max(packing.group, 32) == 0 and not self.is_padded
-
-
-def is_companion(name: str) -> bool:
-    """Whether a tensor only describes another."""
-    ending = name.rpartition(".")[2]
-    return ending in _COMPANIONS or ending == "scaled_fp8"
-
-
-def described_layers(source: Source) -> Mapping[str, Any]:
-    """Each layer's description in the file's metadata, which overrides its marker."""
-    text = source.metadata.get("_quantization_metadata")
-    return _record(source, _parsed(source, text, "the file").get("layers"), "the file") if text else {}
-
-
-def _parsed(source: Source, text: str | bytes, subject: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    return _record(source, value, subject)
-
-
-def _record(source: Source, value: Any, subject: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise QwenBridgeError(
-            f"{source.path.name} has a damaged quantisation record for {subject}. Download the file again."
-        )
-    return value
-
-
-def stored_tensor(source: Source, name: str, prefix: str, described: Mapping[str, Any]) -> Stored:
-    """The tensor that the file calls `name`. `prefix` is what the file puts before every name of the model."""
-    weight, layer = source.tensors[name], name.removesuffix(".weight")
-    parts = {"weight": weight} | {
-        role: source.tensors[f"{layer}.{ending}"]
-        for ending, role in _COMPANIONS.items()
-        if f"{layer}.{ending}" in source.tensors
-    }
-    marker, bare = parts.pop("comfy_quant", None), layer.removeprefix(prefix)
-    if listed := [each for each in (layer, bare, f"model.diffusion_model.{bare}") if each in described]:
-        description = _record(source, described[listed[0]], layer)
-    elif marker is not None:
-        description = _parsed(source, marker.read().tobytes(), layer)
-    elif weight.dtype not in _PLAIN:
-        raise unreadable(source, layer, f"holds {weight.dtype} numbers with no record of their format")
-    elif "weight_scale" in parts:  # the old scaled form
-        description = {"format": _PLAIN[weight.dtype].name}
-    else:
-        return Stored(_PLAIN[weight.dtype], weight.shape, parts)
-
-    if (form := FORMATS.get(str(description.get("format")))) is None:
-        cause = f"is in the number format {description.get('format')!r}, which QwenBridge does not know"
-        raise unreadable(source, layer, cause)
-    if weight.dtype not in form.types:
-        raise unreadable(source, layer, f"is marked {form.name} but holds {weight.dtype} numbers")
-    shape = (*weight.shape[:-1], weight.shape[-1] * form.values_per_item)
-    if fault := _scale_fault(form, shape, parts):
-        raise unreadable(source, layer, f"is {form.name} but has {fault}")
-
-    options = _record(source, description.get("params") or {}, layer) | description
-    rotation = options.get("convrot_groupsize", DEFAULT_ROTATION)
-    if not (form.always_rotated or options.get("convrot")):
-        rotation = 0
-    elif rotation not in _ROTATIONS or shape[-1] % rotation:
-        raise unreadable(source, layer, f"is rotated in runs of {rotation!r}, no power of 4 that divides {shape[-1]}")
-    return Stored(form, shape, parts, int(rotation), description)
-
-
-def _scale_fault(form: Format, shape: Shape, parts: Mapping[str, FileTensor]) -> str | None:
-    """Scales of another form belong to another format, and would give noise."""
-    if missing := [scale for scale in form.scales if scale not in parts]:
-        return f"no {missing[0]}"
-    rows, fits = shape[0], {}
-    if factor := parts.get(form.factor):
-        by_row = ((rows,), (rows, 1)) if len(shape) == 2 else ()
-        fits[form.factor] = factor.dtype in _FLOAT_TYPES and (math.prod(factor.shape) == 1 or factor.shape in by_row)
-    if form.tiled_scale_group:
-        tiles = math.ceil(rows / 128) * math.ceil(shape[-1] / form.tiled_scale_group / 4)
-        fits["weight_scale"] = parts["weight_scale"].nbytes == 512 * tiles and shape[-1] % form.tiled_scale_group == 0
-    wrong = [role for role, fit in fits.items() if not fit]
-    return f"a {wrong[0]} of {parts[wrong[0]].dtype} {list(parts[wrong[0]].shape)}" if wrong else None
-
-
-def unreadable(source: Source, layer: str, cause: str) -> QwenBridgeError:
-    return QwenBridgeError(
-        f"In {source.path.name}, {layer} {cause}. Use the model's bf16 file, or one in "
-        f"{', '.join(name for name, form in FORMATS.items() if not form.is_dense)}."
-    )
+        is_whole = self.is_by_rows and not self.is_padded
+        return packing is not None and is_whole and self.shape[-1] % max(packing.group, 32) == 0

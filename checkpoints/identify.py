@@ -4,34 +4,27 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES
-from .architecture import Architecture, Role, translate
+from .architecture import Architecture, Role
 from .checkpoint import Checkpoint, joined_shape
 from .config import Config
-from .formats import Stored, described_layers, is_companion, stored_tensor, unreadable
+from .formats import MLX_GROUPS, Stored
+from .layers import described_layers, fitted, stored_tensor, unreadable
 from .lookalikes import lookalike
-from .source import Shape, Source, Stamp, file_stamp
+from .source import Shape, Source, UnknownFileError
+from .tensor_names import Piece, pieces_by_usual_name
+
+Names = Mapping[str, Sequence[Piece]]
 
 # What files put before every name of their model.
 PREFIXES = ("model.diffusion_model.", "diffusion_model.", "", "model.", "model.model.", "net.")
 # Where an all-in-one checkpoint has its other parts. `*` is core's name for the encoder.
 _PART_PREFIXES: dict[Role, tuple[str, ...]] = {
-    "text encoder": ("text_encoders.*.transformer.",),
+    "text encoder": ("text_encoders.*.transformer.", "text_encoders.*."),
     "VAE": ("vae.", "first_stage_model."),
 }
-
-
-class UnknownFileError(QwenBridgeError):
-    """A sound file of some other model. `title` says what it is, for callers that know what was wanted."""
-
-    def __init__(self, path: Path, title: str) -> None:
-        families = ", ".join(family.title for family in FAMILIES.values())
-        super().__init__(f"{path.name} is {title}. Choose a file of one of these families: {families}.")
-        self.title = title
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +35,9 @@ class Components(Mapping[Role, Checkpoint[Any]]):
 
     def __getitem__(self, role: Role) -> Checkpoint[Any]:
         return self.checks[role]()
+
+    def __contains__(self, role: object) -> bool:
+        return role in self.checks
 
     def __iter__(self) -> Iterator[Role]:
         return iter(self.checks)
@@ -77,31 +73,10 @@ def _first_match(
 ) -> dict[Role, Callable[[], Checkpoint[Any]]]:
     for kind in kinds:
         for prefix in prefixes:
-            names = _names_in_file(source, prefix, kind)
+            names = pieces_by_usual_name(source, prefix, kind)
             if all(name in names for name in kind.signature):
                 return {kind.role: cache(partial(_checked, source, prefix, kind, names))}
     return {}
-
-
-def _names_in_file(source: Source, prefix: str, kind: type[Architecture]) -> dict[str, list[str]]:
-    """For each tensor's usual name, the names of its parts in the file."""
-    found: dict[str, list[tuple[int, str]]] = {}
-    for name in source.tensors:
-        if name.startswith(prefix) and not is_companion(name):
-            usual, place = _usual_name(name.removeprefix(prefix), kind)
-            found.setdefault(usual, []).append((place, name))
-    return {usual: [name for _, name in sorted(parts)] for usual, parts in found.items()}
-
-
-def _usual_name(name: str, kind: type[Architecture]) -> tuple[str, int]:
-    module, dot, ending = name.rpartition(".")
-    if ending == "scale":  # Black Forest Labs' word for a norm's weight
-        ending = "weight"
-    for pattern, others in kind.other_names.items():
-        for place, other in enumerate(others):
-            if usual := translate(module, other, pattern):
-                return f"{usual}.{ending}", place
-    return module + dot + ending, 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,21 +96,35 @@ class _Shapes(Mapping[str, Shape]):
         return len(self.names)
 
 
-def _checked(source: Source, prefix: str, kind: type[Architecture], names: dict[str, list[str]]) -> Checkpoint[Any]:
-    described = described_layers(source)
+def _checked(source: Source, prefix: str, kind: type[Architecture], names: Names) -> Checkpoint[Any]:
+    """A width that is read from a layer in MLX's format depends on the size of its groups, so each size is tried."""
+    errors = []
+    for group in MLX_GROUPS if any(name.endswith(".biases") for name in source.tensors) else MLX_GROUPS[:1]:
+        try:
+            return _checked_with(group, source, prefix, kind, names)
+        except QwenBridgeError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _checked_with(group: int, source: Source, prefix: str, kind: type[Architecture], names: Names) -> Checkpoint[Any]:
+    described, is_channels_last = described_layers(source), _is_channels_last(source, names)
+
+    def part(piece: Piece) -> Stored:
+        if not all(source.tensors[piece.name].shape or (0,)):
+            raise _incomplete(source, f"has no rows in {piece.name}")
+        stored = stored_tensor(source, piece.name, prefix, described, group)
+        if is_channels_last and len(stored.shape) > 3:
+            outputs, *kernel, inputs = stored.shape
+            return replace(stored, shape=(outputs, inputs, *kernel), is_channels_last=True)
+        return replace(stored, is_swapped=True) if piece.is_swapped else stored
 
     @cache
     def parts(usual: str) -> tuple[Stored, ...]:
-        for name in names[usual]:
-            if not all(source.tensors[name].shape or (0,)):
-                raise _incomplete(source, f"has no rows in {name}")
-        found = tuple(stored_tensor(source, name, prefix, described) for name in names[usual])
-        if len({part.shape[1:] for part in found}) > 1:
-            raise _incomplete(source, f"has parts of {usual} that differ in width")
-        return found
+        return tuple(map(part, names[usual]))
 
     try:
-        architecture = kind.from_shapes(_Shapes(names, parts), Config(source.path))
+        architecture = kind.from_shapes(_Shapes(names, parts), Config(source.path, source.config))
     except KeyError as error:
         raise _incomplete(source, f"has no tensor {error.args[0]}") from None
     except QwenBridgeError:
@@ -149,7 +138,9 @@ def _checked(source: Source, prefix: str, kind: type[Architecture], names: dict[
     for name, shape in architecture.shapes().items():
         if name not in names:
             raise _incomplete(source, f"looks like {architecture.title} but has no tensor {name}")
-        tensors[name] = _without_padding(parts(name), shape)
+        tensors[name] = tuple(fitted(each, shape) for each in parts(name))
+        if len({each.shape[1:] for each in tensors[name]}) > 1:
+            raise _incomplete(source, f"has parts of {name} that differ in width")
         if (actual := joined_shape(tensors[name])) != shape:
             raise _incomplete(
                 source, f"looks like {architecture.title} but {name} is {list(actual)}, not {list(shape)}"
@@ -159,23 +150,17 @@ def _checked(source: Source, prefix: str, kind: type[Architecture], names: dict[
         # Such as the block scales in Qwen's own FP8 files. Without them the weight means something else.
         if not all(part.format.is_dense for part in tensors.get(f"{layer}.weight", ())):
             raise unreadable(source, layer, f"is quantised with a {ending}, which QwenBridge does not know")
-    return Checkpoint(source, architecture, tensors, unused)
+    return Checkpoint(source, architecture, tensors, unused, is_part=prefix not in PREFIXES)
 
 
-def _without_padding(parts: tuple[Stored, ...], shape: Shape) -> tuple[Stored, ...]:
-    multiple = parts[0].format.tiled_scale_group
-    if multiple and joined_shape(parts[:1]) == tuple(side + -side % multiple for side in shape):
-        return (replace(parts[0], shape=shape), *parts[1:])
-    return parts
-
-
-def checkpoint_stamp(path: Path) -> tuple[Stamp, ...]:
-    """Changes whenever opening the file could give something else."""
-    return tuple(file_stamp(each) for each in (path, Config(path).path) if each.is_file())
+def _is_channels_last(source: Source, names: Names) -> bool:
+    """A square kernel is [outputs, ..., side, side, inputs] in MLX, and ends with its sides in torch."""
+    shapes = (source.tensors[piece.name].shape for pieces in names.values() for piece in pieces)
+    return any(len(shape) > 3 and shape[-3] == shape[-2] != shape[-1] for shape in shapes)
 
 
 def _incomplete(source: Source, cause: str) -> QwenBridgeError:
     return QwenBridgeError(
         f"{source.path.name} {cause}. It may be one shard of several, or another variant. "
-        "Use the model's single file for ComfyUI."
+        "Use the model's single file, or all of its shards under their own names."
     )

@@ -1,17 +1,14 @@
-"""Signs that a well-formed file is not a whole model: one shard of several, or a download with holes."""
+"""Signs that a well-formed file is not a whole model: a renamed shard, or a download with holes."""
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from ..errors import QwenBridgeError
 from .architecture import is_block_matrix
 from .checkpoint import Checkpoint
-from .formats import is_companion
+from .layers import is_companion
 from .source import FileTensor, Source
 
-_SHARD = re.compile(r"(?<!\d)0*(\d{1,5})[-_]of[-_]0*(\d{1,5})(?!\d)")
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 # A download manager makes the file at its full length first, and fills it in pieces of many megabytes.
@@ -20,15 +17,6 @@ _PROBE_BYTES = 4096
 # A bias or a few dead rows may well be all zeros, so it takes a longer run to count.
 _HOLE_BYTES = 2**18
 _TAIL_BYTES = 2**16
-
-
-def refuse_shard(path: Path) -> None:
-    """By its name. A first shard can hold all but the later blocks, and then looks like a shallow model."""
-    if (shard := _SHARD.search(path.stem)) and shard[2] != "1":
-        raise QwenBridgeError(
-            f"{path.name} is shard {shard[1]} of {shard[2]}, only a part of the model. "
-            "Use the model's single file for ComfyUI."
-        )
 
 
 def released_depth(checkpoint: Checkpoint[Any]) -> tuple[int, int | None]:
@@ -45,7 +33,8 @@ def doubts(checkpoint: Checkpoint[Any]) -> Iterator[str]:
         if released is not None and depth < released:
             yield (
                 f"{checkpoint.name} has {depth} blocks, and the released model has {released}. Unless it was pruned "
-                "on purpose, it is one shard of several: use the model's single file."
+                "on purpose, it is one shard of several: use the model's single file, or all shards under their "
+                "own names."
             )
     yield from unfinished_download(checkpoint.source)
 

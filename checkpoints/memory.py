@@ -19,6 +19,10 @@ GROUP = 64  # weights that share a scale and a bias after `quantize`
 # a copy that joins or casts them.
 _ARRAYS_OF_WIDTH = 16
 _ARRAYS_OF_MLP_WIDTH = 5
+# A matrix that is decoded for each product is decoded in strips of so many weights. Each weight passes through a few
+# arrays of bytes and three of float32, and one strip may still be held while the next is made.
+STRIP_WEIGHTS = 2**23
+_DECODING_BYTES = 32
 _LAYERS_AT_ONCE = 2  # an encoder's layer is in memory as read from the file, and again as converted
 
 
@@ -67,9 +71,22 @@ def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
         return count * bits // 8 + scales_and_biases + sizes.get("pre_quant_scale", 0)
     if form.tiled_scale_group:  # the tiles' padding goes
         sizes["weight_scale"] = sizes["weight"] * 8 // form.bits // form.tiled_scale_group
+    if "biases" in sizes:  # MLX's own scales and biases, which take the type of the weights
+        sizes["scales"] = sizes["biases"] = math.prod(stored.parts["scales"].shape) * plan.weight_size
     if (packing := form.packing) and stored.is_packed:
         sizes["groups"] = count // packing.group * (packing.added_bytes + packing.added_numbers * plan.weight_size)
     return sum(sizes.values())
+
+
+def decoding_bytes(checkpoint: Checkpoint[Any], plan: Plan) -> int:
+    """What a product takes for a moment beside the weights, where MLX cannot multiply by a matrix as it is stored."""
+    counts = (
+        math.prod(part.shape)
+        for name, parts in checkpoint.tensors.items()
+        for part in parts
+        if not (part.format.is_dense or part.is_packed or plan.narrowed_bits(name, part))
+    )
+    return min(max(counts, default=0), STRIP_WEIGHTS) * _DECODING_BYTES
 
 
 def working_bytes(architecture: Denoiser, plan: Plan, tokens: int, cached_values: int = 0) -> int:
@@ -89,7 +106,8 @@ def encoding_bytes(checkpoint: Checkpoint[TextEncoder], plan: Plan, tokens: int,
         features = tokens * (1 + len(tower.deepstack_blocks)) * decoder.width
         values = max(values, patches * _values_per_token(tower)) + features
     layer = [name for name in checkpoint.tensors if name.startswith("model.layers.0.")]
-    return _LAYERS_AT_ONCE * weight_bytes(checkpoint, plan, layer) + values * plan.activation_size
+    weights = _LAYERS_AT_ONCE * weight_bytes(checkpoint, plan, layer) + decoding_bytes(checkpoint, plan)
+    return weights + values * plan.activation_size
 
 
 def _values_per_token(blocks: Denoiser | Decoder | Tower) -> int:

@@ -30,8 +30,7 @@ class Decoder:
     eps: float = 1e-6
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes, prefix: str, config: Config | None) -> "Decoder":
-        """With no `config` it is plain Qwen3, about which a Qwen3-VL's in a shared folder says nothing."""
+    def from_shapes(cls, shapes: Shapes, prefix: str, config: Config, is_vl: bool = True) -> "Decoder":
         layer = f"{prefix}.layers.0"
         (head_width,) = shapes[f"{layer}.self_attn.q_norm.weight"]
         mlp_width, width = shapes[f"{layer}.mlp.gate_proj.weight"]
@@ -45,12 +44,12 @@ class Decoder:
             vocabulary=shapes[f"{prefix}.embed_tokens.weight"][0],
             theta=QWEN3_THETA,
         )
-        if config is None:
+        if not (is_vl or config.own):  # a Qwen3-VL's config.json in a shared folder says nothing about plain Qwen3
             return plain
         text = config.section("text_config", width).within("rope_parameters", "rope_scaling")
         return replace(
             plain,
-            theta=text.number("rope_theta", QWEN3_VL_THETA),
+            theta=text.number("rope_theta", QWEN3_VL_THETA if is_vl else QWEN3_THETA),
             rope_sections=text.counts("mrope_section", cls.rope_sections, length=3),
             eps=text.number("rms_norm_eps", cls.eps),
         )
@@ -149,18 +148,33 @@ class Tower:
         )
 
 
+def settings_of(decoder: Decoder, tower: Tower | None, is_vl: bool = True) -> dict[str, Any]:
+    """What the two `from_shapes` read from a config."""
+    text = {"rope_theta": decoder.theta, "mrope_section": decoder.rope_sections, "rms_norm_eps": decoder.eps}
+    vision = {"num_heads": tower.heads, "deepstack_visual_indexes": tower.deepstack_blocks} if tower else {}
+    return {"model_type": "qwen3_vl" if is_vl else "qwen3", "text_config": text, "vision_config": vision}
+
+
 @dataclass(frozen=True)
 class TextEncoder(Architecture):
-    """Qwen3, or Qwen3-VL when there is a tower."""
+    """Qwen3 or Qwen3-VL."""
 
     decoder: Decoder = field(default_factory=Decoder)
     tower: Tower | None = None
     has_final_norm: bool = True  # most families need neither this nor the head, but generation does
     has_head: bool = False
+    lacks_tower: bool = False  # it is Qwen3-VL, but saved for text alone
 
     role = "text encoder"
     signature = ("model.layers.0.self_attn.q_norm.weight", "model.layers.0.mlp.gate_proj.weight")
     released_depths: ClassVar = {2560: 36, 4096: 36}
+    ignored_prefixes = ("rotary_emb.", "model.rotary_emb.", "model.visual.rotary_pos_emb.")
+    renames = (
+        (r"^language_model\.lm_head\.", "lm_head."),
+        (r"^language_model\.(model\.)?", "model."),
+        (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
+        (r"^vision_tower\.", "visual."),
+    )
     other_names: ClassVar = {
         "model.*": ("model.language_model.*",),
         "model.visual.*": ("visual.*",),
@@ -173,7 +187,7 @@ class TextEncoder(Architecture):
 
     @property
     def kind(self) -> str:
-        return "Qwen3-VL" if self.tower else "Qwen3"
+        return "Qwen3-VL" if self.tower or self.lacks_tower else "Qwen3"
 
     @property
     def can_generate(self) -> bool:
@@ -186,8 +200,9 @@ class TextEncoder(Architecture):
     @classmethod
     def from_shapes(cls, shapes: Shapes, config: Config) -> "TextEncoder":
         tower = Tower.from_shapes(shapes, "model.visual", config)
-        decoder = Decoder.from_shapes(shapes, "model", config if tower else None)
-        return cls(decoder, tower, "model.norm.weight" in shapes, "lm_head.weight" in shapes)
+        lacks_tower = tower is None and config.own.get("model_type") == "qwen3_vl"
+        decoder = Decoder.from_shapes(shapes, "model", config, is_vl=tower is not None or lacks_tower)
+        return cls(decoder, tower, "model.norm.weight" in shapes, "lm_head.weight" in shapes, lacks_tower)
 
     def shapes(self) -> dict[str, Shape]:
         return (
@@ -200,6 +215,10 @@ class TextEncoder(Architecture):
     def fault(self) -> str | None:
         return self.tower.fault if self.tower else None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self.decoder, self.tower, is_vl=bool(self.tower or self.lacks_tower))
+
     def is_resident(self, name: str) -> bool:
         return name.startswith("model.layers.")
 
@@ -211,7 +230,7 @@ class TextEncoder(Architecture):
 def without_tower(checkpoint: Checkpoint[TextEncoder]) -> Checkpoint[TextEncoder]:
     """A Qwen3-VL file as ComfyUI reads it where Qwen3 is due: its decoder alone, with Qwen3's rotary base."""
     encoder = checkpoint.architecture
-    plain = replace(encoder, decoder=replace(encoder.decoder, theta=QWEN3_THETA), tower=None)
+    plain = replace(encoder, decoder=replace(encoder.decoder, theta=QWEN3_THETA), tower=None, lacks_tower=False)
     return replace(checkpoint, architecture=plain, tensors={name: checkpoint.tensors[name] for name in plain.shapes()})
 
 
@@ -220,4 +239,12 @@ def require_head(checkpoint: Checkpoint[TextEncoder]) -> None:
         raise QwenBridgeError(
             f"{checkpoint.name} was saved without its output head, so it can encode prompts but not generate text. "
             "Use a file of the whole model, or a chat model in models/LLM."
+        )
+
+
+def require_tower(checkpoint: Checkpoint[TextEncoder]) -> None:
+    if checkpoint.architecture.tower is None:
+        raise QwenBridgeError(
+            f"{checkpoint.name} has no vision tower, so it reads text but no images. For a GGUF file, put the model's "
+            "mmproj file into the same folder. Otherwise use a file of the whole model."
         )

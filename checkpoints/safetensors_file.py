@@ -11,16 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import QwenBridgeError
-from .source import STORAGE_TYPES, FileTensor, Source, Stamp, file_stamp
+from .source import DOWNLOAD_AGAIN, STORAGE_TYPES, FileTensor, Source, Stamp, file_stamp, require_length
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_DOWNLOAD_AGAIN = "Download the .safetensors file again, with the site's download button."
 _IMPOSTORS = {
-    b"GGUF": "is a GGUF file, which QwenBridge does not read. Use the model's .safetensors file; on MLX, "
-    "quantize=4bit makes it as small.",
-    b"version https://git-lfs": f"is a Git LFS pointer, not the model itself. {_DOWNLOAD_AGAIN}",
-    b"<": f"is a web page, not a model. {_DOWNLOAD_AGAIN}",
+    b"GGUF": "is a GGUF file, which is read only as a model, a text encoder or a VAE. Use the .safetensors file.",
+    b"version https://git-lfs": f"is a Git LFS pointer, not the model itself. {DOWNLOAD_AGAIN}",
+    b"<": f"is a web page, not a model. {DOWNLOAD_AGAIN}",
     b"PK\x03\x04": "is a pickle or zip archive, which QwenBridge does not open. Use the model's .safetensors file.",
 }
 
@@ -35,8 +33,8 @@ def read_safetensors(path: Path) -> Source:
         if length > MAX_HEADER_BYTES or start[8:9] not in (b"{", b""):
             opening = start.lstrip(b"\xef\xbb\xbf \t\r\n")
             causes = (cause for magic, cause in _IMPOSTORS.items() if opening.startswith(magic))
-            raise QwenBridgeError(f"{path.name} {next(causes, f'is not a safetensors file. {_DOWNLOAD_AGAIN}')}")
-        _require_length(path, size, 8 + length)
+            raise QwenBridgeError(f"{path.name} {next(causes, f'is not a safetensors file. {DOWNLOAD_AGAIN}')}")
+        require_length(path, size, 8 + length)
         file.seek(8)
         text = file.read(length)
     try:
@@ -46,8 +44,8 @@ def read_safetensors(path: Path) -> Source:
     except QwenBridgeError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise QwenBridgeError(f"{path.name} has a damaged header. {_DOWNLOAD_AGAIN}") from None
-    _require_length(path, size, max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0))
+        raise QwenBridgeError(f"{path.name} has a damaged header. {DOWNLOAD_AGAIN}") from None
+    require_length(path, size, max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0))
     return Source(path, tensors, metadata)
 
 
@@ -63,10 +61,3 @@ def _tensor(path: Path, stamp: Stamp, name: str, fields: Mapping[str, Any], data
     if min((start, *shape)) < 0 or end - start != tensor.nbytes:
         raise ValueError(name)
     return tensor
-
-
-def _require_length(path: Path, size: int, needed: int) -> None:
-    if size < needed:
-        raise QwenBridgeError(
-            f"{path.name} is cut off: it has {size:,} bytes and needs at least {needed:,}. {_DOWNLOAD_AGAIN}"
-        )

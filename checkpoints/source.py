@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import QwenBridgeError
+from ..families import FAMILIES
 
 Shape = tuple[int, ...]
 Stamp = tuple[int, int]
@@ -23,33 +24,68 @@ STORAGE_TYPES = {
 }  # fmt: skip
 
 
+class Block(NamedTuple):
+    """A run of weights that GGUF stores together with its scales."""
+
+    values: int
+    nbytes: int
+
+
+BLOCK_TYPES = {
+    "Q4_0": Block(32, 18), "Q4_1": Block(32, 20), "Q5_0": Block(32, 22), "Q5_1": Block(32, 24), "Q8_0": Block(32, 34),
+    "Q2_K": Block(256, 84), "Q3_K": Block(256, 110), "Q4_K": Block(256, 144), "Q5_K": Block(256, 176),
+    "Q6_K": Block(256, 210), "IQ4_NL": Block(32, 18), "IQ4_XS": Block(256, 136),
+}  # fmt: skip
+
+DOWNLOAD_AGAIN = "Download the file again, with the site's download button."
+
+
 def file_stamp(path: Path) -> Stamp:
     """Changes when the file is replaced."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
+def require_length(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise QwenBridgeError(
+            f"{path.name} is cut off: it has {size:,} bytes and needs at least {needed:,}. {DOWNLOAD_AGAIN}"
+        )
+
+
 @dataclass(frozen=True)
 class FileTensor:
     name: str
-    dtype: str
+    dtype: str  # in `STORAGE_TYPES` or `BLOCK_TYPES`
     shape: Shape
     path: Path
     offset: int  # from the start of the file
     stamp: Stamp  # of the file when its header was read
 
     @property
+    def storage_type(self) -> np.dtype[Any]:
+        return np.dtype("u1" if self.dtype in BLOCK_TYPES else STORAGE_TYPES[self.dtype])
+
+    @property
+    def storage_shape(self) -> Shape:
+        """Blocks are read as bytes: row by row, or all in one where a block spans rows."""
+        if (block := BLOCK_TYPES.get(self.dtype)) is None:
+            return self.shape
+        *rows, columns = (math.prod(self.shape),) if self.shape[-1] % block.values else self.shape
+        return (*rows, columns // block.values * block.nbytes)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(STORAGE_TYPES[self.dtype]).itemsize
+        return math.prod(self.storage_shape) * self.storage_type.itemsize
 
     def read(self) -> NDArray[Any]:
         """In its storage type. It is mapped, so only the parts that are used leave the disk."""
         if not self.path.is_file() or file_stamp(self.path) != self.stamp:
             raise QwenBridgeError(f"{self.path.name} has changed or gone since it was loaded. Run the workflow again.")
         if self.nbytes == 0:  # which cannot be mapped
-            return np.empty(self.shape, STORAGE_TYPES[self.dtype])
-        flat = np.memmap(self.path, STORAGE_TYPES[self.dtype], "r", self.offset, (math.prod(self.shape),))
-        return np.asarray(flat).reshape(self.shape)
+            return np.empty(self.storage_shape, self.storage_type)
+        flat = np.memmap(self.path, self.storage_type, "r", self.offset, (math.prod(self.storage_shape),))
+        return np.asarray(flat).reshape(self.storage_shape)
 
 
 @dataclass(frozen=True)
@@ -59,3 +95,19 @@ class Source:
     path: Path  # the file that the user chose
     tensors: Mapping[str, FileTensor]
     metadata: Mapping[str, str]
+    container: str = "safetensors"
+    config: Mapping[str, Any] = field(default_factory=dict)  # what it says itself, in the form of a config.json
+    notes: tuple[str, ...] = ()  # for the user, on the files that were joined to it
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(dict.fromkeys(tensor.path for tensor in self.tensors.values()))
+
+
+class UnknownFileError(QwenBridgeError):
+    """A sound file of some other model. `title` says what it is, for callers that know what was wanted."""
+
+    def __init__(self, path: Path, title: str) -> None:
+        families = ", ".join(family.title for family in FAMILIES.values())
+        super().__init__(f"{path.name} is {title}. Choose a file of one of these families: {families}.")
+        self.title = title

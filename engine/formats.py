@@ -9,7 +9,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoints.formats import Stored
+from ..checkpoints.formats import FRAME_PAIR, GGUF_FORMATS, MLX_AFFINE, MLX_FLOATS, Format, Stored
+from .ggml import bit_fields, bit_stream, read_groups
 
 # A stored tensor's arrays. Whatever belongs to rows has them as its first of two axes.
 Parts = Mapping[str, mx.array]
@@ -86,7 +87,17 @@ def _w4a4(parts: Parts) -> mx.array:
 
 def _w4a8(parts: Parts) -> mx.array:
     codebook = parts.get("weight_codebook", mx.arange(-8, 8)).astype(mx.float32)
-    decoded = codebook[_nibbles(_bytes(parts) & 15, _bytes(parts) >> 4)]
+    return _through_int8(codebook[_nibbles(_bytes(parts) & 15, _bytes(parts) >> 4)], parts)
+
+
+def _w6a8(parts: Parts) -> mx.array:
+    """A row has the low nibbles of all its codes, and then their two top bits."""
+    low, high = mx.split(_bytes(parts), [parts["weight"].shape[1] * 2 // 3], axis=1)
+    return _through_int8((bit_fields(low, 4, 1) | (bit_fields(high, 2, 1) << 4)).astype(mx.float32) - 32, parts)
+
+
+def _through_int8(decoded: mx.array, parts: Parts) -> mx.array:
+    """Each group's scale brings it to whole numbers, which each row's scale brings to the weights."""
     relative = parts["weight_s_rel"]
     relative = _e4m3(relative) if relative.dtype == mx.uint8 else relative
     values = mx.clip(mx.round(_by_blocks(decoded, relative)), -127, 127) * parts["weight_s_channel"]
@@ -130,12 +141,37 @@ def _column(factor: mx.array, stored: Stored) -> mx.array:
 def _untiled(scales: mx.array, stored: Stored) -> mx.array:
     """Block scales lie in tiles of 128 rows by 4 columns, each ordered (row % 32, row // 32, column)."""
     rows, items = stored.parts["weight"].shape
-    columns = items * stored.format.values_per_item // stored.format.tiled_scale_group
+    columns = items * 8 // stored.format.bits // stored.format.tiled_scale_group
     tiles = scales.reshape(-1, (columns + 3) // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
     return mx.contiguous(tiles.flatten(0, 2).flatten(1)[:rows, :columns])
 
 
+def _gguf(form: Format) -> Codec:
+    def decode(parts: Parts) -> mx.array:
+        return read_groups(form.name, parts["weight"]).decode().reshape(*parts["weight"].shape[:-1], -1)
+
+    def pack(parts: Parts, dtype: mx.Dtype) -> Packed:
+        rows, (codes, scales, biases) = len(parts["weight"]), read_groups(form.name, parts["weight"])
+        assert biases is not None
+        scales, biases = (each.astype(dtype).reshape(rows, -1) for each in (scales, biases))
+        return Packed(bit_stream(codes, form.bits).reshape(rows, -1).view(mx.uint32), scales, biases, 32, form.bits)
+
+    return Codec(decode, pack if form.packing else None)
+
+
+def _mlx(form: Format) -> Codec:
+    def pack(parts: Parts, dtype: mx.Dtype) -> Packed:
+        codes, scales = parts["weight"], parts["scales"]
+        group = codes.shape[1] * 32 // form.bits // scales.shape[1]
+        if "biases" not in parts:
+            return Packed(codes, scales, None, group, form.bits, form.name.removeprefix("mlx_"))
+        return Packed(codes, scales.astype(dtype), parts["biases"].astype(dtype), group, form.bits)
+
+    return Codec(lambda parts: pack(parts, mx.float32).decode(), pack)
+
+
 _AS_STORED = Codec(lambda parts: parts["weight"])
+_BY_ROW: dict[str, Arranger] = {"weight_s_channel": _column, "weight_correction": lambda part, stored: part.T}
 
 CODECS = {
     "float32": _AS_STORED,
@@ -147,9 +183,11 @@ CODECS = {
     "nvfp4": Codec(_nvfp4, _pack_nvfp4, arrangers={"weight_scale": _untiled, "weight_scale_2": _column}),
     "int8_tensorwise": Codec(lambda parts: parts["weight"], _pack_signed(8, 0x80)),
     "convrot_w4a4": Codec(_w4a4, _pack_signed(4, 0x88)),
-    "asym_w4a8_int8": Codec(
-        _w4a8, arrangers={"weight_s_channel": _column, "weight_correction": lambda part, stored: part.T}
-    ),
+    "asym_w4a8_int8": Codec(_w4a8, arrangers=_BY_ROW),
+    "w6a8_int8": Codec(_w6a8, arrangers=_BY_ROW),
+    FRAME_PAIR.name: Codec(lambda parts: mx.stack([parts["weight"], parts["second_frame"]], axis=2)),
+    **{form.name: _gguf(form) for form in GGUF_FORMATS.values()},
+    **{form.name: _mlx(form) for form in (*MLX_AFFINE.values(), *MLX_FLOATS.values())},
 }
 
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ..errors import QwenBridgeError
 from .formats import Packed
 from .layers import rms_norm
-from .matrix import Dense, Encoded, Matrix
+from .matrix import Dense, Matrix
 from .qwen3 import DecoderLayer, Embedded
 from .rope import Rope
 from .runtime import Runtime, release_cache
@@ -104,19 +104,15 @@ class _Generator:
 
 def _rows(table: Matrix, ids: mx.array) -> mx.array:
     """Rows of a matrix in any number format, with no other row decoded."""
-
-    def picked(part: mx.array) -> mx.array:
-        return part[ids] if part.ndim == 2 else part
-
-    values = table.values
+    values, factor = table.values, table.factor
     if isinstance(values, Dense):
         values = Dense(values.weight[ids])
     elif isinstance(values, Packed):
         biases = None if values.biases is None else values.biases[ids]
         values = replace(values, codes=values.codes[ids], scales=values.scales[ids], biases=biases)
     else:
-        values = Encoded({role: picked(part) for role, part in values.parts.items()}, values.decoder)
-    return replace(table, values=values, factor=None if table.factor is None else picked(table.factor)).decode()
+        values = values.of_rows(ids)
+    return replace(table, values=values, factor=factor[ids] if factor is not None and factor.ndim else factor).decode()
 
 
 def generate(

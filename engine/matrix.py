@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..checkpoints.formats import Stored
-from ..checkpoints.memory import GROUP
+from ..checkpoints.memory import GROUP, STRIP_WEIGHTS
 from .formats import CODECS, Packed, Parts, rotate
 from .runtime import Runtime
 
@@ -29,9 +29,22 @@ class Encoded:
 
     parts: Parts
     decoder: Callable[[Parts], mx.array]
+    strip_rows: int = 0  # how many are decoded at a time; 0 for all
 
     def multiply(self, x: mx.array) -> mx.array:
-        return x @ self.decode().astype(x.dtype).T
+        rows = len(self.parts["weight"])
+        if not 0 < self.strip_rows < rows:
+            return x @ self.decode().astype(x.dtype).T
+        products = [x]
+        for start in range(0, rows, self.strip_rows):
+            strip = self.of_rows(slice(start, start + self.strip_rows))
+            # Otherwise MLX is free to decode every strip before it multiplies by any.
+            weight = cast(mx.array, mx.depends(strip.parts["weight"], products[-1]))
+            products.append(replace(strip, parts={**strip.parts, "weight": weight}).multiply(x))
+        return mx.concatenate(products[1:], axis=-1)
+
+    def of_rows(self, rows: slice | mx.array) -> "Encoded":
+        return replace(self, parts={role: part[rows] if part.ndim == 2 else part for role, part in self.parts.items()})
 
     def decode(self) -> mx.array:
         return self.decoder(self.parts)
@@ -68,14 +81,20 @@ class Matrix:
 def as_stored(stored: Stored, parts: Parts) -> Matrix:
     """A tensor of any format and rank, nothing converted yet."""
     decode, factor = CODECS[stored.format.name].decode, stored.format.factor
-    crop = tuple(map(slice, stored.shape)) if stored.is_padded else ()
 
     def scaled(parts: Parts) -> mx.array:
         # Before any cast: e5m2's own numbers reach 57,344, and their sums would overflow float16.
-        return (decode(parts) * parts[factor] if factor in parts else decode(parts))[crop]
+        values = decode(parts) * parts[factor] if factor in parts else decode(parts)
+        if stored.is_padded:
+            return values[tuple(map(slice, stored.shape))]
+        if stored.is_by_rows:  # of which `parts` may hold only some
+            return values
+        return (mx.moveaxis(values, -1, 1) if stored.is_channels_last else values).reshape(stored.shape)
 
     encoded = {role: part for role, part in parts.items() if role != "pre_quant_scale"}
-    return Matrix(Encoded(encoded, scaled), stored.shape, None, stored.rotation, parts.get("pre_quant_scale"))
+    strip_rows = max(STRIP_WEIGHTS // stored.shape[-1], 1) if stored.is_by_rows and not stored.is_padded else 0
+    values = Encoded(encoded, scaled, strip_rows)
+    return Matrix(values, stored.shape, None, stored.rotation, parts.get("pre_quant_scale"))
 
 
 def for_products(stored: Stored, parts: Parts, bits: int | None, dtype: mx.Dtype) -> Matrix:

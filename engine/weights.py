@@ -99,6 +99,10 @@ class Weights:
         stack = self.at(name)
         return Blocks(name, count, lambda number: build(stack.at(number)), self.runtime, streamed=self.kept is None)
 
+    def matrix(self, stored: Stored, bits: int | None) -> Matrix:
+        """One piece of a weight, unpatched, and narrowed to `bits` if given."""
+        return for_products(stored, self._parts(stored), bits, self.runtime.weight_dtype)
+
     def read(self, tensor: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
         """A tensor's bytes: bfloat16 as such, fp8 as uint8."""
         mapped = tensor.read()
@@ -117,6 +121,8 @@ class Weights:
         return value
 
     def _parts(self, stored: Stored, rows: NDArray[np.int64] | None = None) -> Parts:
+        if stored.is_swapped:
+            rows = np.roll(np.arange(stored.shape[0]), stored.shape[0] // 2)
         parts = {"weight": self.read(stored.parts["weight"], rows)}
         for role in stored.parts.keys() - {"weight", "input_scale"}:  # input_scale is for quantised activations
             part = arranged(stored, role, self.read(stored.parts[role]))
@@ -133,7 +139,7 @@ class Weights:
         bits = [self.plan.narrowed_bits(name, stored) for stored in pieces]
         if len(pieces[0].shape) > 2 or (len(pieces) > 1 and not any(bits) and all(p.format.is_dense for p in pieces)):
             return [_dense(self._decoded(name).flatten(1).astype(dtype))]
-        return [for_products(stored, self._parts(stored), n, dtype) for stored, n in zip(pieces, bits, strict=True)]
+        return [self.matrix(stored, narrowed) for stored, narrowed in zip(pieces, bits, strict=True)]
 
     def _rewritten(self, name: str, rewrite: Callable[[Floats, Rows], Floats]) -> Matrix:
         # Starting from the quantised numbers keeps the patch's effect apart from the quantisation's.

@@ -32,7 +32,7 @@ def clip_chat(clip: CLIP, request: Request) -> Chat:
     encoder = clip.cond_stage_model
     if isinstance(encoder, MlxEncoder):
         require_head(encoder.checkpoint)
-        return _qwen3_chat(request, partial(_generate_on_mlx, clip), encoder.checkpoint.architecture.tower is not None)
+        return _qwen3_chat(request, partial(_generate_on_mlx, clip), encoder.checkpoint.architecture.kind != "Qwen3")
     generator = _core_generator(clip)
     model = generator.model
     generate = partial(_generate_on_torch, clip, model)

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.architecture import Architecture, Denoiser, Vae
+from ..checkpoints.architecture import Architecture, Denoiser, Role, Vae
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.identify import UnknownFileError
 from ..checkpoints.integrity import doubts, released_depth
 from ..checkpoints.qwen import TextEncoder, without_tower
+from ..checkpoints.source import UnknownFileError
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, Family
-from ..models import open_checkpoint
+from ..models import open_checkpoint, open_file
 from ..notices import notify, warn
 from .folders import MODELS, TEXT_ENCODERS, VAES
 
@@ -27,8 +27,17 @@ def open_denoiser(name: str) -> Checkpoint[Any]:
     return _with_remarks(checkpoint)
 
 
-def open_encoder(name: str, family: Family, text_width: int | None = None) -> Checkpoint[TextEncoder]:
-    """`text_width` is the denoiser's, where there is one to go by. Otherwise the user has chosen `family`."""
+def own_parts(model_name: str) -> dict[Role, Path]:
+    """Where the text encoder and the VAE are that come with a model: in its file, or else in its folder."""
+    path = MODELS.path(model_name)
+    return MODELS.parts(model_name) | dict.fromkeys(open_file(path), path)
+
+
+def open_encoder(name: str | Path, family: Family, text_width: int | None = None) -> Checkpoint[TextEncoder]:
+    """`name` is from the list, or one of `own_parts`.
+
+    `text_width` is the denoiser's, where there is one to go by. Otherwise the user has chosen `family`.
+    """
     if family.encoder is None:
         raise QwenBridgeError(
             f"{family.title} has no text encoder, so there is nothing to load. For its CLIP, use QwenBridge Loader's, "
@@ -37,14 +46,14 @@ def open_encoder(name: str, family: Family, text_width: int | None = None) -> Ch
         )
     official = dict(family.official_encoders)
     wanted = " or ".join(official.values()) if text_width is None else family.fitting_encoder(text_width)
-    path = TEXT_ENCODERS.path(name, f"{family.title} takes {wanted}.")
+    path = name if isinstance(name, Path) else TEXT_ENCODERS.path(name, f"{family.title} takes {wanted}.")
     remedy = f"{family.title} needs another text encoder here: choose {wanted}."
-    checkpoint = _opened(path, remedy)
+    checkpoint = _opened(path, "text encoder", remedy)
     encoder = checkpoint.architecture
     if not encoder_fits(encoder, family, text_width):
         others = [each.name for each in FAMILIES.values() if text_width is None and encoder_fits(encoder, each, None)]
         otherwise = f" Or keep the file, and set family to {' or '.join(others)}." if others else ""
-        raise QwenBridgeError(f"{path.name} is {encoder.title}. {remedy}{otherwise}")
+        raise QwenBridgeError(f"{_what_it_is(checkpoint)}. {remedy}{otherwise}")
     depth, released = released_depth(checkpoint)
     if min(family.encoder.layers) < 0 and not encoder.has_final_norm and depth != released:
         raise QwenBridgeError(
@@ -74,7 +83,7 @@ def encoder_fits(encoder: Architecture, family: Family, text_width: int | None) 
     return width_fits and is_deep_enough and has_norm and encoder.kind in (use.kind, use.other_kind)
 
 
-def open_vae(name: str, family: Family | None = None) -> Checkpoint[Any]:
+def open_vae(name: str | Path, family: Family | None = None) -> Checkpoint[Any]:
     """The VAE of `family`, or of whichever family it is for."""
     if family is None:
         choices = (f"{each.official_vae} for {each.title}" for each in FAMILIES.values() if each.official_vae)
@@ -82,22 +91,27 @@ def open_vae(name: str, family: Family | None = None) -> Checkpoint[Any]:
     else:
         hint = f"{family.title} takes {family.official_vae}."
         remedy = f"{family.title} needs its own VAE: choose {family.official_vae}."
-    path = VAES.path(name, hint)
-    checkpoint = _opened(path, remedy)
+    checkpoint = _opened(name if isinstance(name, Path) else VAES.path(name, hint), "VAE", remedy)
     users = checkpoint.architecture.families if isinstance(checkpoint.architecture, Vae) else []
     if not users or family not in (None, *users):
-        raise QwenBridgeError(f"{path.name} is {checkpoint.architecture.title}. {remedy}")
+        raise QwenBridgeError(f"{_what_it_is(checkpoint)}. {remedy}")
     return _with_remarks(checkpoint)
 
 
-def _opened(path: Path, remedy: str) -> Checkpoint[Any]:
+def _opened(path: Path, role: Role, remedy: str) -> Checkpoint[Any]:
     try:
-        return open_checkpoint(path)
+        return open_checkpoint(path, role)
     except UnknownFileError as error:
         raise QwenBridgeError(f"{path.name} is {error.title}. {remedy}") from None
 
 
+def _what_it_is(checkpoint: Checkpoint[Any]) -> str:
+    return f"{checkpoint.name} {'holds' if checkpoint.is_part else 'is'} {checkpoint.architecture.title}"
+
+
 def _with_remarks(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    for note in checkpoint.source.notes:
+        notify(note)
     for doubt in doubts(checkpoint):
         warn(doubt)
     if unused := checkpoint.unused:

@@ -1,5 +1,7 @@
 """What the loader nodes call. Every file is checked before any weights are read."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import comfy.sd
@@ -12,6 +14,7 @@ from ..bridge.machine import Engine
 from ..bridge.on_mlx.clip import load_clip
 from ..bridge.on_mlx.model import load_denoiser
 from ..bridge.rgb_vae import RGBA, decoding_to_rgb
+from ..checkpoints.architecture import Role
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.memory_plan import PRECISIONS, QUANTIZE_CHOICES, Job
 from ..checkpoints.qwen import TextEncoder
@@ -43,19 +46,28 @@ def load(
     chosen = _engine(engine, quantize, precision)
     checkpoint = _open_denoiser(model_name, chosen)
     family: Family = checkpoint.architecture.family
+    _check_engine(chosen, family, checkpoint)
+
+    def open_encoder(name: str | Path) -> Checkpoint[TextEncoder]:
+        found = companions.open_encoder(name, family, checkpoint.architecture.text_width)
+        _check_engine(chosen, family, found)
+        return found
 
     encoder_file = vae_file = None
     if text_encoder_name != NONE and family.encoder is None:
         warn(f"{family.title} reads token ids itself, so {text_encoder_name} is not loaded.")
     elif text_encoder_name != NONE:
-        encoder_file = companions.open_encoder(text_encoder_name, family, checkpoint.architecture.text_width)
+        encoder_file = open_encoder(text_encoder_name)
+    elif family.encoder is not None:
+        encoder_file = _own_part(model_name, "text encoder", open_encoder)
     if vae_name != NONE and family.vae_kind is None:
         warn(f"{family.title} works on pixels, so {vae_name} is not loaded.")
     elif vae_name != NONE:
         vae_file = companions.open_vae(vae_name, family)
-    elif vae_is_used and family.vae_kind is not None:
-        _refuse_missing_vae(family)
-    _check_engine(chosen, family, checkpoint, encoder_file)
+    elif family.vae_kind is not None:
+        vae_file = _own_part(model_name, "VAE", lambda path: companions.open_vae(path, family))
+        if vae_file is None and vae_is_used:
+            _refuse_missing_vae(family)
 
     model = _model(model_name, checkpoint, chosen, quantize, precision)
     clip = _clip(family, encoder_file, chosen, quantize, precision) if encoder_file else passthrough_clip(family)
@@ -110,11 +122,25 @@ def _open_denoiser(model_name: str, engine: Engine) -> Checkpoint[Any]:
     return checkpoint
 
 
-def _check_engine(engine: Engine, family: Family, *checkpoints: Checkpoint[Any] | None) -> None:
+def _own_part(model_name: str, role: Role, open_part: Callable[[Path], Checkpoint[Any]]) -> Checkpoint[Any] | None:
+    """One that is unfit only warns, since the workflow may take its own from another loader."""
+    if (path := companions.own_parts(model_name).get(role)) is None:
+        return None
+    try:
+        part = open_part(path)
+    except QwenBridgeError as error:
+        warn(f"The {role} that comes with the model is not loaded. {error}")
+        return None
+    notify(
+        f"Uses the {role} {f'inside {path.name}' if part.is_part else f'in the folder {path.parent.name} beside it'}."
+    )
+    return part
+
+
+def _check_engine(engine: Engine, family: Family, checkpoint: Checkpoint[Any]) -> None:
     if engine.name == "torch":
         torch_engine.require_family(family)
-        for checkpoint in filter(None, checkpoints):
-            torch_engine.require_formats(checkpoint, family)
+        torch_engine.require_formats(checkpoint, family)
 
 
 def _model(model_name: str, checkpoint: Checkpoint[Any], engine: Engine, quantize: str, precision: str) -> ModelPatcher:

@@ -16,12 +16,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoints.architecture import Architecture
+from ..checkpoints.architecture import Architecture, Role
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.containers import open_source
 from ..checkpoints.identify import Components, find_components
-from ..checkpoints.integrity import refuse_shard
 from ..checkpoints.qwen import TextEncoder
-from ..checkpoints.safetensors_file import read_safetensors
 from ..families import FAMILIES, Family
 
 if TYPE_CHECKING:
@@ -43,13 +42,13 @@ def architectures() -> tuple[type[Architecture], ...]:
 
 def open_file(path: Path) -> Components:
     """The models in a file, by role. No weights are read."""
-    refuse_shard(path)
-    return find_components(read_safetensors(path), architectures())
+    return find_components(open_source(path), architectures())
 
 
-def open_checkpoint(path: Path) -> Checkpoint[Any]:
-    """A file's only model, or the diffusion model of a file that has several."""
-    return next(iter(open_file(path).values()))
+def open_checkpoint(path: Path, role: Role = "diffusion model") -> Checkpoint[Any]:
+    """A file's model of this role, or else its main one."""
+    components = open_file(path)
+    return components[role if role in components else next(iter(components))]
 
 
 def denoiser_class(family: Family) -> Any:

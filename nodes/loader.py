@@ -28,18 +28,20 @@ class Loader(Node):
                 io.Combo.Input(
                     "model_name",
                     options=[demo.NAME, *MODELS.names()],
-                    tooltip="A .safetensors file in models/diffusion_models or models/checkpoints. "
+                    tooltip="A .safetensors or .gguf file in models/diffusion_models or models/checkpoints. "
                     "The built-in demo draws coloured shapes and needs no download.",
                 ),
                 io.Combo.Input(
                     "text_encoder_name",
                     options=[NONE, *TEXT_ENCODERS.names()],
-                    tooltip=f"A file in models/text_encoders; none for {family_titles.WITHOUT_ENCODER}.",
+                    tooltip=f"A file in models/text_encoders; none for {family_titles.WITHOUT_ENCODER}, "
+                    "or to use the one that comes with an all-in-one model.",
                 ),
                 io.Combo.Input(
                     "vae_name",
                     options=[NONE, *VAES.names()],
-                    tooltip=f"A file in models/vae; none for {family_titles.WITHOUT_VAE}.",
+                    tooltip=f"A file in models/vae; none for {family_titles.WITHOUT_VAE}, "
+                    "or to use the one that comes with an all-in-one model.",
                 ),
                 *engine_inputs(),
                 vae_channels_input(),

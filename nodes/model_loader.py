@@ -25,7 +25,7 @@ class ModelLoader(Node):
                 io.Combo.Input(
                     "model_name",
                     options=[demo.NAME, *MODELS.names()],
-                    tooltip="A .safetensors file in models/diffusion_models or models/checkpoints.",
+                    tooltip="A .safetensors or .gguf file in models/diffusion_models or models/checkpoints.",
                 ),
                 *engine_inputs(),
             ],

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ..bridge.rgb_vae import RGB, RGBA
-from ..checkpoints.architecture import Denoiser, Role
+from ..checkpoints.architecture import Denoiser, Role, Vae
 from ..errors import TORCH_MARK
 from ..families import FAMILIES, Family, titles
 from ..loading.companions import encoder_fits
@@ -23,20 +23,26 @@ class Loader(NamedTuple):
     file_input: str
     folders: tuple[str, ...]
     required: tuple[str, ...] = ()  # beside the file
-    torch_options: tuple[str, ...] = ()  # inputs that mean nothing to MLX, and nothing at all when they are "default"
+    torch_options: tuple[str, ...] = ()  # inputs that mean nothing to MLX, and nothing at all when "default" or off
 
 
+_GGUF_OPTIONS = ("dequant_dtype", "patch_dtype", "patch_on_device")
 STOCK_LOADERS = {
     "UNETLoader": Loader("diffusion model", "unet_name", ("diffusion_models",), ("weight_dtype",), ("weight_dtype",)),
     "CheckpointLoaderSimple": Loader("diffusion model", "ckpt_name", ("checkpoints",)),
     "CLIPLoader": Loader("text encoder", "clip_name", ("text_encoders",), ("type",), ("device",)),
     "VAELoader": Loader("VAE", "vae_name", ("vae",)),
+    # ComfyUI-GGUF's
+    "UnetLoaderGGUF": Loader("diffusion model", "unet_name", ("diffusion_models",)),
+    "UnetLoaderGGUFAdvanced": Loader("diffusion model", "unet_name", ("diffusion_models",), (), _GGUF_OPTIONS),
+    "CLIPLoaderGGUF": Loader("text encoder", "clip_name", ("text_encoders",), ("type",)),
 }
 # The pack's own stay as they are, but they tell the family of the encoder that feeds them.
 _MODEL_LOADERS = {name: loader for name, loader in STOCK_LOADERS.items() if loader.role == "diffusion model"} | {
     name: Loader("diffusion model", "model_name", ("diffusion_models", "checkpoints"))
     for name in ("QwenBridgeLoader", "QwenBridgeModelLoader")
 }
+_CLIP_OUTPUT, _VAE_OUTPUT = 1, 2  # of Load Checkpoint, and of QwenBridge Loader
 
 LookUp = Callable[[str, str], ModelFile]  # from a model folder and a name in it
 
@@ -102,14 +108,13 @@ class _Judge:
         if TORCH_MARK in title_of(node).lower():
             return stays(f"its title has {TORCH_MARK}.", is_warning=False)._replace(file=file)
         judges = {"diffusion model": self._model, "text encoder": self._encoder, "VAE": self._vae}
-        verdict = judges[loader.role](node_id, file.name, file.architecture)
-        unused = [
-            name for name in loader.torch_options if verdict.stand_in and inputs.get(name, "default") != "default"
-        ]
+        verdict = judges[loader.role](node_id, file, file.architecture)
+        options = loader.torch_options if verdict.stand_in else ()
+        unused = [name for name in options if inputs.get(name, False) not in ("default", False)]
         remarks = (verdict.text, *(f"{name} has no effect on MLX." for name in unused))
         return verdict._replace(text=" ".join(filter(None, remarks)), file=file)
 
-    def _model(self, node_id: str, name: str, model: Any) -> Verdict:
+    def _model(self, node_id: str, file: ModelFile, model: Any) -> Verdict:
         family: Family = model.family
         uses = self._model_uses[node_id]
         reached = {use.node for use in uses}
@@ -118,43 +123,51 @@ class _Judge:
             node_type = self.graph.type_of(refused)
             if node_type not in family.tolerated_nodes and not REFUSED_NODES[node_type].model_takes(family):
                 return self._refused(refused)
-        if not self.graph.linked_outputs(node_id) - {0}:
-            return self._moves("QwenBridgeModelLoader", model_name=name, quantize=self.quantize)
-        if family.encoder is not None:
-            return stays(f"QwenBridge does not read a text encoder or VAE from inside {name}.")
-        files = {"model_name": name, "text_encoder_name": NONE, "vae_name": NONE}
-        return self._moves("QwenBridgeLoader", **files, quantize=self.quantize)
+        if not (linked := self.graph.linked_outputs(node_id) - {0}):
+            return self._moves("QwenBridgeModelLoader", model_name=file.name, quantize=self.quantize)
+        encoder, vae = file.parts.get("text encoder"), file.parts.get("VAE")
+        if _CLIP_OUTPUT in linked and family.encoder is not None:
+            if encoder is None or not encoder_fits(encoder, family, model.text_width):
+                return stays(f"{file.name} holds no text encoder that QwenBridge runs for {family.title}.")
+            if node := self._refused_by_encoder(node_id, family):
+                return self._refused(node)
+        if _VAE_OUTPUT in linked and family.vae_kind is not None and not (isinstance(vae, Vae) and vae.fits(family)):
+            return stays(f"{file.name} holds no VAE that QwenBridge runs for {family.title}.")
+        files = {"model_name": file.name, "text_encoder_name": NONE, "vae_name": NONE}
+        return self._moves_with_vae(node_id, [family], "QwenBridgeLoader", **files, quantize=self.quantize)
 
-    def _encoder(self, node_id: str, name: str, encoder: Any) -> Verdict:
+    def _encoder(self, node_id: str, file: ModelFile, encoder: Any) -> Verdict:
         reached = {use.node for use in self.graph.follow(node_id, ("CLIP", "CONDITIONING"))}
         fed = [self._models[key] for key, uses in self._model_uses.items() if any(use.node in reached for use in uses)]
-        if foreign := next((file for file in fed if file.is_foreign), None):
+        if foreign := next((each for each in fed if each.is_foreign), None):
             return stays(f"it feeds another model. {foreign.problem}", is_warning=False)
 
         clip_type = self.graph.nodes[node_id]["inputs"]["type"]
-        widths = {each.family: each.text_width for file in fed if isinstance(each := file.architecture, Denoiser)}
+        widths = {model.family: model.text_width for each in fed if isinstance(model := each.architecture, Denoiser)}
         by_type = (family for family in widths or FAMILIES.values() if family.clip_type == clip_type)
         family = next(iter(widths)) if len(widths) == 1 else next(by_type, None)
         if family is None:
             return stays("neither the model that it feeds nor its type tells one of QwenBridge's families.", False)
         if not encoder_fits(encoder, family, widths.get(family)):
-            reason = f"{name} is {encoder.title}, which QwenBridge does not run for this {family.title} model."
+            reason = f"{file.name} is {encoder.title}, which QwenBridge does not run for this {family.title} model."
             return stays(reason, is_warning=bool(widths))
-        for refused in self._passed_through(self.graph.follow(node_id, ("CLIP",))):
-            if not REFUSED_NODES[self.graph.type_of(refused)].encoder_takes(family):
-                return self._refused(refused)
-        inputs = {"text_encoder_name": name, "family": family.name, "quantize": self.quantize}
+        if refused := self._refused_by_encoder(node_id, family):
+            return self._refused(refused)
+        inputs = {"text_encoder_name": file.name, "family": family.name, "quantize": self.quantize}
         return self._moves("QwenBridgeTextEncoderLoader", **inputs)
 
-    def _vae(self, node_id: str, name: str, vae: Any) -> Verdict:
+    def _vae(self, node_id: str, file: ModelFile, vae: Any) -> Verdict:
         if not (families := vae.families):
-            return stays(f"{name} is {vae.title}.", is_warning=False)
+            return stays(f"{file.name} is {vae.title}.", is_warning=False)
         # Other models use some of these VAEs too, and one that ComfyUI runs under either engine gains nothing alone.
-        has_model = any(getattr(file.architecture, "family", None) in families for file in self._models.values())
+        has_model = any(getattr(each.architecture, "family", None) in families for each in self._models.values())
         if not (has_model or vae.runs_on_mlx):
             return stays(f"no {titles(vae.fits, 'or')} model is loaded here.", is_warning=False)
+        return self._moves_with_vae(node_id, families, "QwenBridgeVaeLoader", vae_name=file.name)
+
+    def _moves_with_vae(self, node_id: str, families: Sequence[Family], node_type: str, **inputs: str) -> Verdict:
         reader = self._rgb_reader(node_id) if any(family.vae_has_alpha for family in families) else None
-        verdict = self._moves("QwenBridgeVaeLoader", vae_name=name, vae_channels=RGBA if reader is None else RGB)
+        verdict = self._moves(node_type, **inputs, vae_channels=RGBA if reader is None else RGB)
         return verdict._replace(text=f"Decodes to RGB over white, which {self._named(reader)} needs." if reader else "")
 
     def _moves(self, node_type: str, **inputs: str) -> Verdict:
@@ -200,6 +213,12 @@ class _Judge:
         for node_id, name in uses:
             if self._is_refused(node_id) and name in (REFUSED_NODES[self.graph.type_of(node_id)].inputs or (name,)):
                 yield node_id
+
+    def _refused_by_encoder(self, node_id: str, family: Family) -> str | None:
+        refused = self._passed_through(self.graph.follow(node_id, ("CLIP",)))
+        return next(
+            (each for each in refused if not REFUSED_NODES[self.graph.type_of(each)].encoder_takes(family)), None
+        )
 
     def _is_refused(self, node_id: str) -> bool:
         refusal = REFUSED_NODES.get(self.graph.type_of(node_id))

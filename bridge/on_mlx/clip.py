@@ -13,7 +13,7 @@ from comfy.supported_models_base import ClipTarget
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.memory_plan import Job
-from ...checkpoints.qwen import TextEncoder
+from ...checkpoints.qwen import TextEncoder, require_tower
 from ...encoders.clip_tokenizer import Tokens, sequence_images, sequence_length, tokenizer_class
 from ...encoders.image_processor import ImageProcessor
 from ...encoders.passthrough import id_extras
@@ -74,6 +74,7 @@ class MlxEncoder(MlxModule):
         ids = np.array(extras[CONDITIONING_KEY].prompt.ids)
         layers = self.checkpoint.architecture.layer_numbers(self._layers)
         if images := sequence_images(tokens):
+            require_tower(self.checkpoint)
             vision = ImageProcessor()([image[0].cpu().float().numpy() for image in images])
             states = self._states(ids, layers, 0, vision)
         else:

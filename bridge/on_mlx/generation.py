@@ -9,7 +9,7 @@ import torch
 from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.utils import ProgressBar
 
-from ...checkpoints.qwen import require_head
+from ...checkpoints.qwen import require_head, require_tower
 from ...encoders.clip_tokenizer import Tokens, sequence_ids, sequence_images
 from ...encoders.image_processor import ImageProcessor
 from ...encoders.positions import text_positions
@@ -38,6 +38,7 @@ def stream_tokens(
     pixels = None
     grids: Sequence[tuple[int, int]] = ()
     if images:
+        require_tower(encoder.checkpoint)
         vision = ImageProcessor()([image[0].cpu().float().numpy() for image in images])
         pixels, grids = (vision.pixel_values, vision.image_grid_thw), vision.token_grids
         ids = expand_image_pads(ids, vision.token_counts)

@@ -59,10 +59,14 @@ class Flux2Klein(Denoiser):
         "single_blocks.*.norm.key_norm": ("single_transformer_blocks.*.attn.norm_k",),
     }
     swapped_names: ClassVar = {"final_layer.adaLN_modulation.1": "norm_out.linear"}
+    renames = (  # mflux's
+        (r"^time_guidance_embed\.linear", "time_guidance_embed.timestep_embedder.linear"),
+        (r"^(transformer_blocks\.\d+\.attn\.to_out)\.weight", r"\1.0.weight"),
+    )
     released_depths: ClassVar = {3072: 25, 4096: 32}
-    lookalikes = (
-        (("double_stream_modulation_img.", "guidance_in."), "FLUX.2 dev, not klein"),
-        (("double_stream_modulation_img.linear.",), "a FLUX.2 model in diffusers' layout, not ComfyUI's single file"),
+    lookalikes = tuple(
+        (("double_stream_modulation_img.", guidance), "FLUX.2 dev, not klein")
+        for guidance in ("guidance_in.", ".guidance_embedder.", ".guidance_linear")
     )
 
     @classmethod

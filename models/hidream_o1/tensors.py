@@ -1,11 +1,11 @@
 """HiDream-O1: Qwen3-VL with pixel patches in and out."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...checkpoints.architecture import TIME_FEATURES, Denoiser, Shapes, linear, under
 from ...checkpoints.config import Config
-from ...checkpoints.qwen import Decoder, Tower
+from ...checkpoints.qwen import Decoder, Tower, settings_of
 from ...checkpoints.source import Shape
 from ...families import HIDREAM_O1
 
@@ -20,7 +20,13 @@ class HiDreamO1(Denoiser):
 
     family = HIDREAM_O1
     signature = ("t_embedder1.mlp.0.weight", "x_embedder.proj1.weight")
-    ignored_prefixes = ("lm_head.",)
+    renames = (  # mlx-community's
+        (r"^language_model\.model\.", "language_model."),
+        (r"^vision_tower\.", "visual."),
+        (r"^t_embedder1\.fc1", "t_embedder1.mlp.0"),
+        (r"^t_embedder1\.fc2", "t_embedder1.mlp.2"),
+    )
+    ignored_prefixes = ("lm_head.", "language_model.lm_head.")
     released_depths: ClassVar = {4096: 36}
     lookalikes = ((("double_stream_blocks.", "caption_projection."), "HiDream-I1, not HiDream-O1"),)
     text_width = 1
@@ -51,6 +57,10 @@ class HiDreamO1(Denoiser):
     @property
     def fault(self) -> str | None:
         return self.tower.fault if self.tower else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self.decoder, self.tower)
 
     def is_resident(self, name: str) -> bool:
         return not name.startswith(("visual.", "language_model.embed_tokens."))

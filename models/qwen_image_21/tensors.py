@@ -32,6 +32,7 @@ class QwenImage21(Denoiser):
     family = QWEN_IMAGE_21
     signature = ("txt_in.text_norm.weight", "modulation.1.weight", "img_in.weight", "proj_out.weight")
     other_names: ClassVar = {"*.img_mlp.gate_up": ("*.img_mlp.gate_layer", "*.img_mlp.proj")}
+    renames = ((r"^modulation\.layers\.", "modulation."),)  # mflux's
     released_depths: ClassVar = {4096: 32}
     lookalikes = (
         ((".linear_attn.",), "a Qwen3.5 language model, such as Qwen-Image 2.1's prompt rewriter, not a text encoder"),

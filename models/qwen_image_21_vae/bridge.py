@@ -15,6 +15,7 @@ from comfy.model_patcher import ModelPatcher
 from ... import host
 from ...bridge import machine, torch_engine
 from ...bridge.machine import Engine
+from ...bridge.torch_tensors import dense_state_dict
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.memory import Plan
 from ...checkpoints.memory_plan import mlx_precision
@@ -131,7 +132,7 @@ class MlxVae(host.PixelVae):
 
     def get_sd(self) -> dict[str, torch.Tensor]:
         """For the nodes that save a VAE."""
-        return comfy.utils.load_torch_file(str(self.first_stage_model.checkpoint.path))
+        return dense_state_dict(self.first_stage_model.checkpoint)
 
 
 def _explain_tiles() -> None:

@@ -53,6 +53,7 @@ class VideoVae(Vae):
 class QwenImage21Vae(Vae):
     encoder_width: int = 96
     decoder_width: int = 144
+    has_time_convs: bool = True  # which only a second frame would use
 
     kind = "qwen_image_21_vae"
     runs_on_mlx = True
@@ -62,10 +63,23 @@ class QwenImage21Vae(Vae):
     lookalikes = (
         (("decoder.upsamples.0.residual.", "decoder.head.0.gamma"), "the VAE of the older Qwen-Image or of Wan 2.1"),
         (("decoder.norm_out.gamma", ".upsamplers.0.resample."), "the VAE of the older Qwen-Image or of Wan 2.1"),
-        (
-            ("decoder.norm_out.gamma", ".upsampler.resample."),
-            "the VAE of Qwen-Image 2.1 or of Wan 2.2 in diffusers' layout, not ComfyUI's single file",
-        ),
+    )
+    renames = (  # diffusers', which mflux keeps
+        (r"(resnets\.\d)\.norm1", r"\1.residual.0"),
+        (r"(resnets\.\d)\.conv1", r"\1.residual.2"),
+        (r"(resnets\.\d)\.norm2", r"\1.residual.3"),
+        (r"(resnets\.\d)\.conv2", r"\1.residual.6"),
+        (r"\.conv_shortcut", ".shortcut"),
+        (r"mid_block\.resnets\.0", "middle.0"),
+        (r"mid_block\.attentions\.0", "middle.1"),
+        (r"mid_block\.resnets\.1", "middle.2"),
+        (r"\.downsampler\.", f".resnets.{ENCODER_BLOCKS}."),
+        (r"\.upsampler\.", f".resnets.{DECODER_BLOCKS}."),
+        (r"(down|up)_blocks\.(\d)\.resnets", r"\1samples.\2.\1samples"),
+        (r"^quant_conv|conv_in", "conv1"),
+        (r"^post_quant_conv", "conv2"),
+        (r"norm_out", "head.0"),
+        (r"conv_out", "head.2"),
     )
 
     @property
@@ -76,7 +90,8 @@ class QwenImage21Vae(Vae):
     def from_shapes(cls, shapes: Shapes, config: Config) -> Architecture:
         if shapes["decoder.head.2.weight"][2:] == (3, 3, 3):  # frames, rows, columns
             return VideoVae.from_shapes(shapes, config)
-        return cls(shapes["encoder.conv1.weight"][0], shapes["decoder.head.0.gamma"][0])
+        has_time_convs = any(".time_conv." in name for name in shapes)
+        return cls(shapes["encoder.conv1.weight"][0], shapes["decoder.head.0.gamma"][0], has_time_convs)
 
     @property
     def encoder_stages(self) -> list[Stage]:
@@ -102,10 +117,11 @@ class QwenImage21Vae(Vae):
             | _head(PIXEL_CHANNELS, up[-1].outputs)
         )
         between = _convolution("conv1", moments, moments, 1, 1, 1) | _convolution("conv2", latent, latent, 1, 1, 1)
-        return under("encoder", encoder) | between | under("decoder", decoder)
+        shapes = under("encoder", encoder) | between | under("decoder", decoder)
+        return {name: shape for name, shape in shapes.items() if self.has_time_convs or self.is_resident(name)}
 
     def is_resident(self, name: str) -> bool:
-        return ".time_conv." not in name  # only a second frame would use it
+        return ".time_conv." not in name
 
     def working_values(self, width: int, height: int) -> int:
         """An upper estimate of how many numbers encoding or decoding a picture holds at once, weights included."""

@@ -35,6 +35,11 @@ class ZImage(Denoiser):
         "x_embedder": ("all_x_embedder.2-1",),
         "final_layer.*": ("all_final_layer.2-1.*",),
     }
+    renames = (  # mflux's
+        (r"^t_embedder\.linear1", "t_embedder.mlp.0"),
+        (r"^t_embedder\.linear2", "t_embedder.mlp.2"),
+        (r"(final_layer.*adaLN_modulation)\.0", r"\1.1"),
+    )
     released_depths: ClassVar = {3840: 34}
     ignored_prefixes = ("norm_final.",)
     lookalikes = ((("cap_embedder.", "siglip_embedder."), "Z-Image Omni, not Z-Image Turbo or base"),)

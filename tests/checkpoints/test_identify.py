@@ -195,7 +195,7 @@ def one_layer(model, config, **settings):
         (lambda: qwen35.Qwen35({}, None, None, OPS), "a Qwen3.5 language model, such as .* prompt rewriter"),
         (lambda: QwenImageTransformer2DModel(num_layers=1, operations=OPS), "the older Qwen-Image model"),
         (lambda: llama.Qwen25_7BVLI({}, None, None, OPS), "Qwen2.5-VL, the older Qwen-Image's text encoder"),
-        (lambda: diffusers.Flux2Transformer2DModel(num_layers=1, num_single_layers=1), "a FLUX.2 model in diffusers'"),
+        (lambda: diffusers.Flux2Transformer2DModel(num_layers=1, num_single_layers=1), "FLUX.2 dev, not klein"),
         (one_layer(transformers.Gemma2ForCausalLM, transformers.Gemma2Config), "a Gemma language model"),
         (lambda: transformers.T5EncoderModel(transformers.T5Config(num_layers=1)), "a T5 text encoder"),
         (one_layer(transformers.LlamaForCausalLM, transformers.LlamaConfig), "no model that QwenBridge knows"),

@@ -100,7 +100,6 @@ def test_fields_of_any_type_never_crash(write, field, value, metadata):
         (b"<!DOCTYPE html>\n<html><body>Sign in</body></html>", "is a web page"),
         (b"\xef\xbb\xbf\r\n  <html lang='en'></html>", "is a web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12309866400\n", "is a Git LFS pointer"),
-        (b"GGUF\x03\x00\x00\x00" + bytes(64), "is a GGUF file.*Use the model's .safetensors file"),
         (pickled(), "is a pickle or zip archive"),
         (b"PK\x03\x04" + bytes(64), "is a pickle or zip archive"),
         (b"Entry not found", "is not a safetensors file"),

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from qwenbridge import FAMILIES, QwenBridgeError
-from qwenbridge.bridge import torch_engine
+from qwenbridge.bridge.torch_tensors import state_dict
 from qwenbridge.checkpoints.identify import find_components
 from qwenbridge.checkpoints.memory import Plan
 from qwenbridge.checkpoints.safetensors_file import read_safetensors
@@ -78,4 +78,4 @@ def test_both_engines_read_each_tensor_from_its_own_file(tmp_path):
     whole = open_weights(tiny.save(tensors, tmp_path / "whole.safetensors"))
     spread = Weights(checkpoint, Plan("float32"), Runtime("float32"))
     assert np.array_equal(step("z_image", build(spread)), step("z_image", build(whole)))
-    torch.testing.assert_close(torch_engine._state_dict(checkpoint), tensors, rtol=0, atol=0)
+    torch.testing.assert_close(state_dict(checkpoint), tensors, rtol=0, atol=0)

@@ -42,8 +42,8 @@ def product_error(weights, twin, layer=LAYER):
 
 
 def test_the_tests_cover_the_table_of_formats():
-    covered = {recorded for recorded, _, _ in quantised.LAYOUTS.values()} | {"asym_w4a8_int8"}
-    assert covered == {name for name, row in formats.FORMATS.items() if not row.is_dense}
+    covered = {recorded for recorded, _, _ in quantised.LAYOUTS.values()} | {"asym_w4a8_int8", "w6a8_int8"}
+    assert covered == {name for name, row in formats.COMFYUI_FORMATS.items() if not row.is_dense}
 
 
 @pytest.mark.parametrize("record", ["marker", "metadata"])
@@ -81,6 +81,7 @@ def test_a_layer_stays_at_its_stored_size(path, chosen):
     save(path, chosen)
     weights = open_weights(path, "bfloat16")
     (stored,) = weights.checkpoint.tensors[f"{LAYER}.weight"]
+    mx.clear_cache()  # or an array may get a larger buffer that an earlier test has left
     before = mx.get_active_memory()
     layer = weights.linear(LAYER)
     mx.eval(layer(weights.runtime.array(noise(2, 256))))
@@ -103,15 +104,16 @@ def test_rows_of_an_embedding_table(path, chosen):
     assert relative_error(open_weights(path).rows(TABLE, ids), twin[f"{TABLE}.weight"][ids]) < 1e-5
 
 
-@pytest.mark.parametrize("case", ["codebook", "uniform", "corrected"])
-def test_w4a8_equals_comfy_kitchen(path, case):
+@pytest.mark.parametrize("case", ["codebook", "uniform", "corrected", "six_bits"])
+def test_w4a8_and_w6a8_equal_comfy_kitchen(path, case):
+    form = "w6a8_int8" if case == "six_bits" else "asym_w4a8_int8"
     table = replace(ENCODER, decoder=replace(ENCODER.decoder, vocabulary=4), has_head=True)
     tensors, expected = tiny.weights(table), W4A8[f"{case}.expected"]
     for layer in (TABLE, "lm_head"):
         tensors |= {
             name.replace(case, layer, 1): part.clone() for name, part in W4A8.items() if f"{case}.weight" in name
         }
-        tensors[f"{layer}.comfy_quant"] = quantised.marker({"format": "asym_w4a8_int8", "convrot_groupsize": 256})
+        tensors[f"{layer}.comfy_quant"] = quantised.marker({"format": form, "convrot_groupsize": 256})
     weights = open_weights(tiny.save(tensors, path))
     assert product_error(weights, {"lm_head.weight": expected}, "lm_head") < 1e-5
     assert relative_error(weights.rows(TABLE, np.array([3, 1])), expected[[3, 1]]) < 1e-5
@@ -158,7 +160,8 @@ def described(**description):
 @pytest.mark.parametrize(
     ("chosen", "changes", "cause"),
     [
-        ("int8", described(format="w6a8_int8"), "is in the number format 'w6a8_int8'"),
+        ("int8", described(format="w3a8_int8"), "is in the number format 'w3a8_int8'"),
+        ("int8", described(format="w6a8_int8"), "is marked w6a8_int8 but holds I8"),
         ("int8", described(), "is in the number format None"),
         ("int8", described(format=["int8"]), r"is in the number format \['int8'\]"),
         ("int8", described(format="nvfp4"), "is marked nvfp4 but holds I8"),

@@ -77,7 +77,7 @@ BAD_FILES = {
     "cut": ("model_name", cut_off, "is cut off.*Download"),
     "page": ("model_name", lambda path: path.write_text("<!doctype html><p>Log in"), "is a web page.*Download"),
     "pointer": ("text_encoder_name", lambda path: path.write_text("version https://git-lfs."), "is a Git LFS pointer"),
-    "renamed": ("model_name", lambda path: path.write_bytes(b"GGUF\3" + bytes(99)), "is a GGUF file.*safetensors"),
+    "renamed": ("model_name", lambda path: path.write_bytes(b"GGUF\3" + bytes(99)), "has a damaged header.*Download"),
     "unknown": ("model_name", in_an_unknown_format, "number format 'svdquant_w4a4'"),
     "flux1": ("model_name", holding("double_blocks.0.img_mod.lin.weight"), "is a FLUX.1 model.*Z-Image"),
     "lora": ("model_name", holding("layers.0.attention.to_q.lora_B.weight"), "is a LoRA"),
@@ -102,11 +102,3 @@ def test_each_bad_file_is_named_with_its_remedy_and_the_next_job_runs(server, fi
     graph = Graph(server)
     loader = graph.add("QwenBridgeLoader", **files["qwen_image_21"].loader_inputs())
     assert graph.result(sample(graph, loader[0], encode(graph, loader[1]))[0]).std() > 0
-
-
-def test_a_gguf_file_from_another_packs_workflow_is_refused_by_name(server, files, folders):
-    (folders[0] / "z_image_Q8_0.gguf").write_bytes(b"GGUF\3" + bytes(99))
-    graph = Graph(server)
-    loader = graph.add("QwenBridgeLoader", **files["z_image"].loader_inputs(model_name="formats/z_image_Q8_0.gguf"))
-    with pytest.raises(JobError, match=r"z_image_Q8_0.gguf is a GGUF file.*safetensors"):
-        graph.result(sample(graph, loader[0], encode(graph, loader[1]))[0])

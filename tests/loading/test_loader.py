@@ -131,7 +131,7 @@ KLEIN, QWEN = FILES["flux2_klein"], FILES["qwen_image_21"]
         ({"vae_name": "none", "vae_is_used": True}, r"vae_name is none.*Choose ae.safetensors"),
         ({"model_name": "misplaced_encoder.safetensors"}, "is .*text encoder.*, not a diffusion model"),
         ({"model_name": "../text_encoders/narrow.safetensors"}, "is not in models/diffusion_models or models/checkp"),
-        ({"model_name": "z_image_turbo-Q4_K_M.gguf"}, "is a GGUF file"),
+        ({"model_name": "z_image_turbo-Q4_K_M.gguf"}, "Q4_K_M.gguf is not in models/diffusion_models"),
         ({"quantize": "3bit"}, "quantize is '3bit'. Choose one of: auto, none, 8bit, 6bit, 4bit"),
     ],
 )

@@ -36,7 +36,7 @@ def test_three_loaders_give_what_one_gives(server, files, engine):
 
 def test_the_vae_loader_names_the_files_that_it_takes(models, files):
     tensors = {"decoder.conv_in.weight": torch.ones(8, 4, 3, 3), "decoder.conv_out.weight": torch.ones(3, 8, 3, 3)}
-    tiny.save(tensors, models / "vae" / "sdxl_vae.safetensors")
+    tiny.save(tensors | {"decoder.norm_out.weight": torch.ones(8)}, models / "vae" / "sdxl_vae.safetensors")
     with pytest.raises(QwenBridgeError, match=r"is a VAE with 4 latent channels. Choose ae.safetensors for Z-Image, "):
         loaders.load_vae("sdxl_vae.safetensors")
 

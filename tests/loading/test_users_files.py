@@ -34,7 +34,7 @@ each_engine = pytest.mark.parametrize("engine", ["mlx", "torch"])
 
 @pytest.fixture(scope="module")
 def shards(models, files):
-    """As transformers writes them. The first ends after a whole layer."""
+    """As transformers writes them. Only the first has arrived, and it ends after a whole layer."""
     model, folder = (
         oracles.transformers_qwen3(tiny.QWEN3, tiny.weights(tiny.QWEN3)),
         models / "text_encoders" / "shards",
@@ -43,13 +43,18 @@ def shards(models, files):
     model.save_pretrained(folder, max_shard_size=sum(each.nbytes for part in first for each in part.parameters()))
     path = min(folder.glob("*.safetensors"))
     shutil.copy(path, folder / "renamed.safetensors")
+    max(folder.glob("model-*.safetensors")).unlink()
     assert open_checkpoint(folder / "renamed.safetensors").architecture.decoder.depth == 12
     return f"shards/{path.name}", "shards/renamed.safetensors"
 
 
 @each_engine
 def test_a_shard_of_an_encoder_is_never_taken_for_the_whole(files, shards, engine):
-    for name, message in zip(shards, ("is shard 1 of 2", "ends after layer 12 with no final norm"), strict=True):
+    for name, message in zip(
+        shards,
+        ("is one of 2 shards.*lacks model-00002-of-00002", "ends after layer 12 with no final norm"),
+        strict=True,
+    ):
         with pytest.raises(QwenBridgeError, match=message):
             calls.load(files["z_image"], engine, text_encoder_name=name)
 
@@ -162,19 +167,12 @@ def test_klein_reads_a_qwen3_vl_file_as_comfyui_does_without_its_tower(models, f
     assert torch.equal(plain.positive[0][0], towered.positive[0][0])
 
 
-@pytest.mark.parametrize(
-    ("family", "build", "title"),
-    [
-        ("qwen_image_21", diffusers.AutoencoderKLQwenImage21, "the VAE of Qwen-Image 2.1 .* in diffusers' layout"),
-        ("z_image", diffusers.AutoencoderKLQwenImage, "the VAE of the older Qwen-Image"),
-    ],
-)
-def test_a_related_vae_in_diffusers_layout_is_named(models, files, family, build, title):
+@pytest.mark.parametrize("family", ["z_image", "qwen_image_21"])
+def test_the_older_qwen_vae_in_diffusers_layout_is_named(models, files, family):
     with torch.device("meta"):
-        path = zero_file(shapes_of(build()), models / "vae" / "related.safetensors")
-    with pytest.raises(
-        QwenBridgeError, match=f"related.safetensors is {title}.*choose {FAMILIES[family].official_vae}"
-    ):
+        path = zero_file(shapes_of(diffusers.AutoencoderKLQwenImage()), models / "vae" / "related.safetensors")
+    message = f"related.safetensors is the VAE of the older Qwen-Image.*choose {FAMILIES[family].official_vae}"
+    with pytest.raises(QwenBridgeError, match=message):
         calls.load(files[family], vae_name=path.name)
 
 
@@ -209,7 +207,7 @@ def test_more_memory_than_the_machine_has_is_refused(monkeypatch, text):
 def test_describe_gives_a_flux_vaes_size(capsys, models, files):
     path = models / "vae" / files["z_image"].vae_name
     assert main(["describe", str(path)]) == 0
-    assert f"take {np.floor(path.stat().st_size / 1e6):.0f}." in capsys.readouterr().out
+    assert f"safetensors: {np.floor(path.stat().st_size / 1e6):.0f}." in capsys.readouterr().out
 
 
 def test_tokens_prints_on_a_console_without_the_prompts_characters(tmp_path):

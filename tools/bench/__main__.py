@@ -1,4 +1,4 @@
-"""Measure QwenBridge against its peers, on made-up weights. Nothing is downloaded but the peer mflux."""
+"""Measure QwenBridge against its peers, on made-up weights. Nothing is downloaded."""
 
 import argparse
 import importlib.metadata
@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import runpy
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,12 +19,10 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from comfy_server import comfyui_folder
+from dev_setup import PEERS
 
-from bench.host import PEERS, Setting, isolated
+from bench.host import Setting, isolated
 from bench.rows import row, table
-
-# Without its dependencies, which would replace ComfyUI's torch and Pillow. The others are all that it misses here.
-MFLUX = ("mflux==0.24.0", "piexif", "platformdirs", "toml")
 
 
 class Group(NamedTuple):
@@ -69,13 +66,6 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def provide_mflux() -> None:
-    if not (PEERS / f"{MFLUX[0].replace('==', '-')}.dist-info").exists():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", str(PEERS)]
-        if subprocess.run([*install, *MFLUX], stdout=sys.stderr).returncode:
-            sys.exit(f"Installing {MFLUX[0]} failed; pip says why above. It needs Python 3.11 or newer.")
-
-
 def prepare_the_cpu() -> None:
     """One thread for everyone, and torch's BLAS for MLX, whose own is some forty times slower on Linux."""
     torch = importlib.util.find_spec("torch")
@@ -105,8 +95,8 @@ def machine() -> dict[str, Any]:
 
 def main() -> bool:
     options = parse()
-    if any(GROUPS[name].needs_mflux for name in options.groups):
-        provide_mflux()
+    if any(GROUPS[name].needs_mflux for name in options.groups) and not (PEERS / "mflux").is_dir():
+        sys.exit("The peer mflux is missing. It needs Python 3.11 or newer: with that, run python tools/dev.py setup.")
     prepare_the_cpu()
     os.environ.update(HF_HUB_OFFLINE="1")
     hardware, rows, start = machine(), [], time.monotonic()

@@ -11,8 +11,7 @@ from typing import Any
 
 import psutil
 from comfy_server import REPOSITORY, comfyui_folder
-
-PEERS = REPOSITORY / ".host" / "peers"
+from dev_setup import PEERS
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from .jobs import Job
 
 Step = Callable[[mx.array, float, mx.array], mx.array]  # latent [C, H, W], sigma and text [1, T, width] to velocity
 
-_MAPPINGS = {"z_image": ZImageWeightMapping, "flux2_klein": Flux2WeightMapping, "qwen_image_21": Qwen21WeightMapping}
+MAPPINGS = {"z_image": ZImageWeightMapping, "flux2_klein": Flux2WeightMapping, "qwen_image_21": Qwen21WeightMapping}
 
 
 def set_precision(precision: str) -> mx.Dtype:
@@ -66,7 +66,7 @@ def transformer(architecture: Any) -> nn.Module:
 
 def loaded_transformer(architecture: Any, path: Path) -> nn.Module:
     """Its weights stay lazy until they are used, as with mflux's loader."""
-    mapping = _MAPPINGS[architecture.family.name].get_transformer_mapping()
+    mapping = MAPPINGS[architecture.family.name].get_transformer_mapping()
     return _filled(transformer(architecture), dict(_diffusers_named(architecture, _tensors(path))), mapping)
 
 

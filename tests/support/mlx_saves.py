@@ -1,0 +1,110 @@
+"""Folders as mflux saves them, by its own models, renaming and saver."""
+
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import torch
+from dev_setup import PEERS
+
+from support import oracles
+from support.tiny_flux_vae import tiny_flux_vae
+from support.tiny_qwen_vae import tiny_qwen_vae
+
+sys.path.append(str(PEERS))
+needs_mflux = pytest.mark.skipif(sys.version_info < (3, 11), reason="mflux needs Python 3.11")
+
+
+def rounded(tensors, bits, group=64):
+    """What is left of float32 tensors after `nn.quantize`, which takes every linear layer and embedding table."""
+
+    def through_mlx(tensor):
+        parts = mx.quantize(mx.array(tensor.numpy()), group, bits)
+        return torch.tensor(np.array(mx.dequantize(*parts, group, bits)))
+
+    chosen = (name for name, each in tensors.items() if name.endswith(".weight") and _is_quantised(each, group))
+    return tensors | {name: through_mlx(tensors[name]) for name in chosen}
+
+
+def _is_quantised(weight, group):
+    return weight.ndim == 2 and weight.shape[1] % group == 0
+
+
+def arrays(tensors):
+    return {name: mx.array(tensor.numpy()) for name, tensor in tensors.items()}
+
+
+def save(module, folder, bits):
+    """`folder` gets 0.safetensors and the index."""
+    from mflux.models.common.weights.saving.model_saver import ModelSaver
+
+    if bits:
+        nn.quantize(
+            module,
+            64,
+            bits,
+            class_predicate=lambda _, layer: hasattr(layer, "to_quantized") and _is_quantised(layer.weight, 64),
+        )
+    ModelSaver._save_weights(str(folder.parent), bits, module, folder.name)
+
+
+def _filled(module, model, mapping):
+    from mflux.models.common.weights.mapping.weight_mapper import WeightMapper
+
+    module.update(WeightMapper.apply_mapping(arrays(model.state_dict()), mapping, 36, 36), strict=False)
+    return module
+
+
+def mflux_parts(files, denoiser, encoder):
+    """mflux's denoiser, text encoder and VAE with these tensors. Qwen-Image 2.1's are those for text to image."""
+    from bench.peer_mflux import MAPPINGS, set_precision, transformer
+    from mflux.models.flux2.model.flux2_text_encoder.qwen3_text_encoder import Qwen3TextEncoder
+    from mflux.models.flux2.model.flux2_vae.vae import Flux2VAE
+    from mflux.models.qwen21.model.qwen21_text_encoder.qwen21_text_encoder import Qwen21TextEncoder
+    from mflux.models.qwen21.model.qwen21_vae.qwen21_vae import Qwen21VAE
+    from mflux.models.z_image.model.z_image_text_encoder.text_encoder import TextEncoder
+    from mflux.models.z_image.model.z_image_vae.vae import VAE
+
+    set_precision("float32")
+    encoder_class, vae_class = {
+        "z_image": (TextEncoder, VAE),
+        "flux2_klein": (Qwen3TextEncoder, Flux2VAE),
+        "qwen_image_21": (Qwen21TextEncoder, Qwen21VAE),
+    }[files.family]
+    mapping = MAPPINGS[files.family]
+    theirs = diffusers_parts(files, denoiser, encoder)
+    return {
+        "transformer": _filled(
+            transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping()
+        ),
+        "text_encoder": _filled(
+            encoder_class(**files.encoder.decoder.config()), theirs["text_encoder"], mapping.get_text_encoder_mapping()
+        ),
+        "vae": _filled(vae_class(), theirs["vae"], mapping.get_vae_mapping()),
+    }
+
+
+def mflux_editing_encoder(encoder, tensors):
+    """Qwen3-VL with its tower, as mflux has it for editing with Qwen-Image 2.1."""
+    from mflux.models.qwen21.model.qwen21_text_encoder.text_encoder import QwenImage21TextEncoder
+    from mflux.models.qwen21.weights.qwen_image21_weight_definition import QwenImage21WeightDefinition as definition
+
+    theirs = oracles.transformers_qwen3_vl(encoder, tensors)
+    config = theirs.config.to_dict()
+    rope = config["text_config"]["rope_parameters"]
+    config["text_config"] |= {"rope_theta": rope["rope_theta"], "rope_scaling": rope}
+    renamed = {definition.text_key(name): array for name, array in arrays(theirs.state_dict()).items()}
+    weights = [(name, definition.text_weight(name, array)) for name, array in renamed.items()]
+    return QwenImage21TextEncoder(config).load_weights(weights, strict=False)
+
+
+def diffusers_parts(files, denoiser, encoder):
+    """diffusers' and transformers' models, by the folders that a pipeline saves them in."""
+    text_encoder = oracles.transformers_qwen3_vl if files.encoder.tower else oracles.transformers_qwen3
+    return {
+        "transformer": getattr(oracles, f"diffusers_{files.family}")(files.architecture, denoiser),
+        "text_encoder": text_encoder(files.encoder, encoder),
+        "vae": tiny_qwen_vae() if files.family == "qwen_image_21" else tiny_flux_vae(files.family),
+    }
