@@ -5,7 +5,7 @@
 | `tensors.py` | `ARCHITECTURE`: dimensions, names and shapes | numpy |
 | `denoiser.py` | `Model`, which takes `Weights` and is called with a `Step` | MLX |
 | `bridge.py` | `BRIDGE`; for a VAE, `load_vae` | ComfyUI |
-| `recipes.py` | `RECIPES` | ComfyUI |
+| `recipes.py` | `RECIPES` | ComfyUI, only to sample |
 
 Each is imported when it is first asked for, so `qwenbridge describe` needs neither MLX nor ComfyUI.
 """

@@ -7,17 +7,32 @@ from pathlib import PureWindowsPath
 _BOUNDARY = re.compile(
     r"[\W_]+|(?<=\d)(?=\D)|(?<=\D)(?=\d)|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=(?i:image))"
 )
-# Number formats, and the mark on Kijai's conversions. None of them makes a file another model.
-_FORMAT = r"((bf|fp|mxfp|nvfp|nf|int)\d+|w\da\d+|e4m3(fn)?|e5m2|\dbit|scaled|mixed|convrot|mlx|kj)"
-_SECOND_DOWNLOAD = r" ?\(\d+\)$"
+# Number formats, GGUF's among them, and the marks of converters. None of them makes a file another model.
+_FORMAT = (
+    r"((bf|f|fp|mxfp|nvfp|nf|int)\d+|w\da\d+|e4m3(fn)?|e5m2|\dbit|i?q\d([01]|k(s|m|l|xl)?|nl|x?x?s|m)?"
+    r"|scaled|mixed|convrot|gguf|mflux|mlx|kj)"
+)
+# What PEFT, diffusers, transformers and mflux call the file of any model, without separators.
+_ANY_FILE = r"(adapter|diffusionpytorch)?model|pytorchloraweights|transformer|\d+"
+_ANY_FOLDER = "transformer"
+# By name, since a folder such as FLUX.2 has a dot too. A loader's list may add " [checkpoints]".
+_EXTENSION = r"(?i)\.(safetensors|sft|gguf|ckpt|pth?|bin)(\.index\.json)?( \[\w+\])?$"
+_SHARD_OR_SECOND_DOWNLOAD = r"-\d+-of-\d+| ?\(\d+\)$"
 _UNDONE = r"(de|un|no|non|not) ?(turbo|distill?(ed)?)"
 # "3000 steps" and "epoch 4 step 3000" count the training.
 _FEW_STEPS = r"turbo|lightning|distill?(ed)?|(?<!epoch )(1?\d|2[0-8]) (steps|step(?! \d{3}))"
 
 
 def stem_of(file_name: str) -> str:
-    """Without folders of either system's kind, extension, or a browser's mark on a second download."""
-    return re.sub(_SECOND_DOWNLOAD, "", PureWindowsPath(file_name).stem)
+    """Without folders of either system's kind, extension, shard number, or a browser's mark on a second download.
+
+    A file under a library's standard name goes by its folder's.
+    """
+    path = PureWindowsPath(re.sub(_EXTENSION, "", file_name))
+    stem, *folders = (re.sub(_SHARD_OR_SECOND_DOWNLOAD, "", name) for name in (path.name, *path.parent.parts[::-1]))
+    if not is_only(stem, _ANY_FILE):
+        return stem
+    return next((folder for folder in folders if folder.lower() != _ANY_FOLDER), "")
 
 
 def words_of(name: str) -> str:
@@ -33,7 +48,7 @@ def says(name: str, pattern: str) -> str | None:
 
 def is_only(name: str, pattern: str) -> bool:
     """Whether `name`, with its separators left out, is `pattern` and number formats."""
-    return re.fullmatch(f"({pattern}){_FORMAT}*", words_of(name).replace(" ", "")) is not None
+    return re.fullmatch(f"{_FORMAT}*({pattern}){_FORMAT}*", words_of(name).replace(" ", "")) is not None
 
 
 def says_undistilled(name: str) -> bool:

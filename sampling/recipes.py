@@ -60,6 +60,15 @@ def choose_recipe(
     return fitting[name]
 
 
+def variant_metadata(
+    recipes: Iterable[Recipe], family: Family, file_name: str, metadata: Mapping[str, str]
+) -> dict[str, str]:
+    """The entries with which `auto` takes this file's recipe for a copy of any name. Empty where it would ask."""
+    fitting = {recipe.name: recipe for recipe in recipes if recipe.family == family}
+    found = _from_file(fitting.values(), names.stem_of(file_name), metadata)
+    return {RECIPE_METADATA: found[0]} if found and found[0] in fitting else {}
+
+
 def _from_file(recipes: Collection[Recipe], stem: str, metadata: Mapping[str, str]) -> tuple[str, str] | None:
     """A recipe's name and the reason for it. The first source that says anything decides, and must be clear."""
     if named := metadata.get(RECIPE_METADATA):

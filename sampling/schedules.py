@@ -1,12 +1,18 @@
-"""Sigmas for a run, falling to 0: a schedule takes the steps and the picture's tokens, and gives steps + 1."""
+"""Sigmas for a run, falling to 0: a schedule takes the steps and the picture's tokens, and gives steps + 1.
+
+torch is imported late, here and in each family's recipes, so that a file's variant can be told without it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-Schedule = Callable[[int, int], torch.Tensor]
+if TYPE_CHECKING:
+    import torch
+
+Schedule = Callable[[int, int], "torch.Tensor"]
 
 
 @dataclass(frozen=True)
@@ -15,14 +21,18 @@ class Fixed:
 
     sigmas: tuple[float, ...]
 
-    def __call__(self, steps: int, tokens: int) -> torch.Tensor:
+    def __call__(self, steps: int, tokens: int) -> "torch.Tensor":
+        import torch
+
         places = np.linspace(0, len(self.sigmas), steps + 1)
         return torch.tensor(np.interp(places, np.arange(len(self.sigmas) + 1), (*self.sigmas, 0)), dtype=torch.float32)
 
 
-def falling(steps: int) -> torch.Tensor:
+def falling(steps: int) -> "torch.Tensor":
+    import torch
+
     return torch.linspace(1, 0, steps + 1, dtype=torch.float64)
 
 
-def shifted(sigmas: torch.Tensor, shift: float) -> torch.Tensor:
+def shifted(sigmas: "torch.Tensor", shift: float) -> "torch.Tensor":
     return shift * sigmas / (1 + (shift - 1) * sigmas)

@@ -72,7 +72,7 @@ def test_there_is_no_import_cycle():
         ("models/*/tensors.py", {"mlx", *NEEDS_COMFYUI}),
         ("models/*/denoiser.py", NEEDS_COMFYUI),
         ("models/*/bridge.py", {"mlx"}),
-        ("models/*/recipes.py", {"mlx"}),
+        ("models/*/recipes.py", {"mlx", *NEEDS_COMFYUI}),
         ("nodes/__init__.py", {"mlx"}),
         ("cli.py", {"mlx", *NEEDS_COMFYUI}),
     ],

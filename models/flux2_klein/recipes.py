@@ -1,22 +1,24 @@
 """FLUX.2 klein's variants, sampled as in ComfyUI's official workflows."""
 
 from dataclasses import replace
-
-import torch
-from comfy.model_patcher import ModelPatcher
+from typing import TYPE_CHECKING
 
 from ...families import FLUX2_KLEIN
 from ...sampling.recipes import Recipe
 
+if TYPE_CHECKING:
+    import torch
+    from comfy.model_patcher import ModelPatcher
 
-def _schedule(steps: int, tokens: int) -> torch.Tensor:
+
+def _schedule(steps: int, tokens: int) -> "torch.Tensor":
     """Flux2Scheduler's: the shift depends on the size and on the steps."""
     from comfy_extras.nodes_flux import get_schedule
 
     return get_schedule(steps, tokens)
 
 
-def _with_kv_cache(model: ModelPatcher) -> ModelPatcher:
+def _with_kv_cache(model: "ModelPatcher") -> "ModelPatcher":
     """Unless the workflow has that node already."""
     from comfy_extras.nodes_flux import FluxKVCache
 

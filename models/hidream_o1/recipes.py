@@ -1,13 +1,14 @@
 """How HiDream-O1's authors sample each variant."""
 
 from dataclasses import replace
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from ...families import HIDREAM_O1
 from ...sampling.recipes import Recipe
 from ...sampling.schedules import Fixed, falling, shifted
-from .samplers import flash, unipc
+
+if TYPE_CHECKING:
+    import torch
 
 _DEV_TIMESTEPS = (
     999, 987, 974, 960, 945, 929, 913, 895, 877, 857, 836, 814, 790, 764,
@@ -15,10 +16,24 @@ _DEV_TIMESTEPS = (
 )  # fmt: skip
 
 
-def _full_schedule(steps: int, tokens: int) -> torch.Tensor:
+def _full_schedule(steps: int, tokens: int) -> "torch.Tensor":
     """The authors shift the first sigma twice, which puts it just under 1."""
+    import torch
+
     first = shifted(torch.tensor(0.999, dtype=torch.float64), 3)
     return shifted(first * falling(steps), 3).float()
+
+
+def unipc(*args: Any, **options: Any) -> "torch.Tensor":
+    from . import samplers
+
+    return samplers.unipc(*args, **options)
+
+
+def flash(*args: Any, **options: Any) -> "torch.Tensor":
+    from . import samplers
+
+    return samplers.flash(*args, **options)
 
 
 _FULL = Recipe(
@@ -35,7 +50,7 @@ _FULL = Recipe(
 _DEV = Recipe(
     name="hidream_o1_dev",
     family=HIDREAM_O1,
-    words="dev(?!.* 2604)",
+    words="(?<!2604 )dev(?!.* 2604)",
     is_distilled=True,
     steps=28,
     cfg=1,
@@ -48,5 +63,5 @@ _DEV = Recipe(
 RECIPES = (
     _FULL,
     _DEV,
-    replace(_DEV, name="hidream_o1_dev_2604", words="dev.* 2604", noise_scale=8, noise_clip=8),
+    replace(_DEV, name="hidream_o1_dev_2604", words="dev.* 2604|2604 dev", noise_scale=8, noise_clip=8),
 )

@@ -1,15 +1,17 @@
 """How Qwen-Image 2.1's authors sample each variant."""
 
 import math
-
-import torch
+from typing import TYPE_CHECKING
 
 from ...families import QWEN_IMAGE_21
 from ...sampling.recipes import Recipe
 from ...sampling.schedules import Fixed, falling, shifted
 
+if TYPE_CHECKING:
+    import torch
 
-def _schedule(steps: int, tokens: int) -> torch.Tensor:
+
+def _schedule(steps: int, tokens: int) -> "torch.Tensor":
     """The shift grows with the picture, and the curve is stretched so that its last step starts at 0.02."""
     mu = 0.5 + (0.9 - 0.5) * (tokens - 256) / (8192 - 256)
     sigmas = shifted(falling(steps), math.exp(mu))

@@ -1,17 +1,20 @@
 """Z-Image's variants, sampled as in ComfyUI's official workflows."""
 
 from dataclasses import replace
-
-import comfy.model_sampling
-import comfy.samplers
-import torch
+from typing import TYPE_CHECKING
 
 from ...families import Z_IMAGE
 from ...sampling.recipes import Recipe
 
+if TYPE_CHECKING:
+    import torch
 
-def _schedule(steps: int, tokens: int) -> torch.Tensor:
+
+def _schedule(steps: int, tokens: int) -> "torch.Tensor":
     """KSampler's `simple` at shift 3."""
+    import comfy.model_sampling
+    import comfy.samplers
+
     sampling = comfy.model_sampling.ModelSamplingDiscreteFlow()
     sampling.set_parameters(shift=3.0, multiplier=1.0)
     return comfy.samplers.calculate_sigmas(sampling, "simple", steps)

@@ -1,12 +1,15 @@
 """Each recipe's sigmas against its sources, and which recipe a file takes."""
 
 import json
+import subprocess
+import sys
 
 import comfy.samplers
 import numpy as np
 import pytest
 import torch
 from comfy_extras.nodes_flux import Flux2Scheduler
+from comfy_server import REPOSITORY
 from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
@@ -16,7 +19,7 @@ from hypothesis import strategies as st
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.models import all_recipes
 from qwenbridge.sampling import names
-from qwenbridge.sampling.recipes import choose_recipe, mention_distilled_loras
+from qwenbridge.sampling.recipes import choose_recipe, mention_distilled_loras, variant_metadata
 from support import calls
 from support.compare import relative_error
 from support.hidream_o1 import DATA
@@ -73,7 +76,9 @@ def test_sigmas_fall_from_noise_to_nothing(name, steps, tokens):
     assert len(sigmas) == steps + 1
     assert 0.99 < sigmas[0] <= 1
     assert sigmas[-1] == 0
-    assert (sigmas.diff() < 0).all()
+    # klein's are ComfyUI's own. At the largest sizes, float32 cannot tell the first of many steps apart.
+    may_repeat = all_recipes()[name].family.name == "flux2_klein" and tokens > 50_000
+    assert (sigmas.diff() <= 0 if may_repeat else sigmas.diff() < 0).all()
 
 
 @pytest.mark.parametrize(
@@ -118,6 +123,14 @@ def auto(family, stem, metadata=None):
         ("myKleinBase9B_v2", "flux2_klein_base", 'name says "base"'),
         ("FLUX.2-klein-9B-KV-4bit", "flux2_klein_kv", 'name says "kv"'),
         ("HiDream-O1-Image-Dev-2604-FP8", "hidream_o1_dev_2604", 'name says "dev 2604"'),
+        ("HiDream-O1-2604-Dev", "hidream_o1_dev_2604", 'name says "2604 dev"'),
+        ("HiDream-O1-Image-Dev/model", "hidream_o1_dev", 'name says "dev"'),
+        ("Z-Image-Turbo/transformer/diffusion_pytorch_model-00001-of-00003", "z_image_turbo", 'name says "turbo"'),
+        ("turbo\\FLUX.2-klein-4B\\diffusion_pytorch_model.fp16", "flux2_klein_distilled", "official name"),
+        ("Z-Image-Turbo-mflux-4bit/transformer/0", "z_image_turbo", 'name says "turbo"'),
+        ("turbo/Z-Image/Transformer/12-00001-of-00003", "z_image_base", "official name"),
+        ("base/model.turbo", "z_image_turbo", 'name says "turbo"'),
+        ("mlx-Qwen-Image-2.1-00001-of-00003", "qwen_image_21", "official name"),
         ("HiDream-O1-Full", "hidream_o1_full", 'name says "full"'),
         ("QwenImage21Turbo_mix", "qwen_image_21_turbo", 'name says "turbo"'),
     ],
@@ -127,6 +140,54 @@ def test_auto_takes_the_variant_that_a_name_says_and_says_why(stem, recipe, reas
     assert auto(family, stem) == recipe
     shown = calls.shown(auto, family, stem)
     assert shown.startswith(f"recipe=auto chose {recipe}, because") and reason in shown
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *(f"-{part}.gguf" for part in ("q4_k_m", "Q8_0", "q5_1", "iq4_xs", "Q6_K", "F16")),
+        *(f"-{part}/model.safetensors" for part in ("GGUF", "mflux-4bit", "MLX-8-bit")),
+        "-mflux-q4",  # a folder
+        "/transformer",
+        "/transformer/diffusion_pytorch_model.safetensors.index.json",
+        ".safetensors [checkpoints]",
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [("FLUX.2-klein-4B", "flux2_klein_distilled"), ("Qwen-Image-2.1", "qwen_image_21"), ("z_image", "z_image_base")],
+)
+def test_an_official_name_counts_in_any_format_and_so_does_a_copy_of_its_file(name, recipe, ending):
+    recipes, family = all_recipes().values(), all_recipes()[recipe].family
+    assert choose_recipe("auto", recipes, family, name + ending, {}).name == recipe
+    assert auto(family, "turbo_base_copy", variant_metadata(recipes, family, name + ending, {})) == recipe
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({}, {}),
+        ({"qwenbridge.recipe": "hidream_o1_dev"}, {}),
+        ({"qwenbridge.recipe": "z_image_base"}, {"qwenbridge.recipe": "z_image_base"}),
+        ({"modelspec.title": "Z-Image Turbo"}, {"qwenbridge.recipe": "z_image_turbo"}),
+    ],
+)
+def test_only_a_known_variant_is_recorded(metadata, expected):
+    assert variant_metadata(all_recipes().values(), FAMILIES["z_image"], "mix.safetensors", metadata) == expected
+
+
+def test_a_variant_is_told_without_torch_comfyui_or_mlx(tmp_path):
+    (tmp_path / "qwenbridge").symlink_to(REPOSITORY)
+    script = """
+import sys
+sys.modules.update(torch=None, comfy=None, mlx=None)
+from qwenbridge import FAMILIES
+from qwenbridge.models import all_recipes
+from qwenbridge.sampling.recipes import variant_metadata
+print(variant_metadata(all_recipes().values(), FAMILIES["hidream_o1"], "hidream_o1_image_dev.safetensors", {}))
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "{'qwenbridge.recipe': 'hidream_o1_dev'}"
 
 
 def test_the_title_in_the_metadata_counts_where_the_name_says_nothing():
@@ -167,6 +228,8 @@ def test_any_name_gives_one_of_the_familys_recipes_or_a_question(stem, title, fa
         ("flux2_klein_base", "klein4B_TurboLoRA", "turbo"),
         ("flux2_klein_base", "klein_4step_r64", "4 step"),
         ("hidream_o1_full", "hidream_o1_dev_lora_rank_64", "dev"),
+        ("z_image_base", "my_lightning/adapter_model", "lightning"),
+        ("z_image_base", "zimage-4step/pytorch_lora_weights", "4 step"),
         ("z_image_turbo", "lightning_4steps", None),
         ("z_image_base", "style_3000steps", None),
         ("z_image_base", "style-v2-step00002000", None),
@@ -190,6 +253,9 @@ def test_a_lora_for_few_steps_is_mentioned_under_a_base_recipe(recipe, stem, wor
         "z_image_base_8steps.safetensors",
         "z_image_database.safetensors",
         "z_image_anime.safetensors",
+        "model.safetensors",
+        "turbo/model-anime.safetensors",
+        "turbo/anime/transformer/0.safetensors",
         None,
     ],
 )
