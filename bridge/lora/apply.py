@@ -10,6 +10,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ...checkpoints.architecture import Denoiser
 from ...errors import QwenBridgeError
+from ...families import Family
 from ...notices import notify, warn
 from .checks import check_patches
 from .file import LoraFile, read_lora
@@ -26,9 +27,10 @@ def apply_lora(
     for_model, for_encoder = match_changes(file, model_names(model.model, kind), model.model), Matches([], [])
     if clip is not None:
         for_encoder = match_changes(file, encoder_names(clip.cond_stage_model), clip.cond_stage_model)
+    lacks_clip = clip is None and kind.family.encoder is not None
     if not for_model.applied and not for_encoder.applied:
-        _refuse_unmatched(file, kind, clip is not None)
-    _report(file, for_model, for_encoder, clip is not None)
+        _refuse_unmatched(file, kind.family, lacks_clip)
+    _report(file, for_model, for_encoder, lacks_clip)
     if for_model.applied:
         model = _patched(model, model.model, for_model.applied, strength)
     if for_encoder.applied and clip is not None:
@@ -44,17 +46,18 @@ def _patched(owner: Any, module: torch.nn.Module, matches: Sequence[Match], stre
     return clone
 
 
-def _refuse_unmatched(file: LoraFile, kind: type[Denoiser], has_clip: bool) -> NoReturn:
+def _refuse_unmatched(file: LoraFile, family: Family, lacks_clip: bool) -> NoReturn:
     keys = sorted(file.written.values())
-    if keys and not has_clip and all(map(is_for_encoder, keys)):
+    if keys and lacks_clip and all(map(is_for_encoder, keys)):
         raise QwenBridgeError(f"{file.name} changes only a text encoder. Connect the clip to this node.")
+    encoder = "" if lacks_clip or family.encoder is None else " or its text encoder"
     raise QwenBridgeError(
-        f"No layer of {file.name} matches this {kind.family.title} model{' or its text encoder' if has_clip else ''}. "
+        f"No layer of {file.name} matches this {family.title} model{encoder}. "
         f"Its keys look like {next(iter(keys), 'nothing')}. Choose a LoRA that was made for this model."
     )
 
 
-def _report(file: LoraFile, for_model: Matches, for_encoder: Matches, has_clip: bool) -> None:
+def _report(file: LoraFile, for_model: Matches, for_encoder: Matches, lacks_clip: bool) -> None:
     layers, encoder_layers = (len({match.module for match in each.applied}) for each in (for_model, for_encoder))
     notify(f"Matched {layers} layer{'' if layers == 1 else 's'} of the model and {encoder_layers} of the text encoder.")
 
@@ -63,7 +66,7 @@ def _report(file: LoraFile, for_model: Matches, for_encoder: Matches, has_clip: 
 
     repeated = keys_of(for_model.repeated + for_encoder.repeated)
     unmatched = set(file.written.values()) - keys_of(for_model.applied + for_encoder.applied) - repeated
-    unconnected = set() if has_clip else set(filter(is_for_encoder, unmatched))
+    unconnected = set(filter(is_for_encoder, unmatched)) if lacks_clip else set()
     if repeated:
         warn(f"The file holds some layers twice, and each is applied once. Keys passed over {_listed(repeated)}.")
     if unconnected:

@@ -22,7 +22,7 @@ _PEFT_KEY = re.compile(
     r"(?:\.(?P<adapter>[^.]+))??(?P<ending>\.weight)?"
 )
 # The parts that training starts at zero, and leaves so in a layer that it does not reach.
-_STARTS_AT_ZERO = re.compile(r"lora[._](up|B)|(lokr|hada)_w|oft_blocks|\.diff")
+_STARTS_AT_ZERO = re.compile(r"lora[._](up|B)|(lokr|hada)_w2|oft_blocks|\.diff")
 _DEFAULT = "default"  # also of an adapter without a name
 
 

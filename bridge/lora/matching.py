@@ -2,9 +2,10 @@
 
 import math
 import re
+import reprlib
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import comfy.lora
 import torch
@@ -85,11 +86,22 @@ def _parse(module: str, target: Target, tensors: dict[str, torch.Tensor], file: 
 
 
 def _load(module: str, tensors: dict[str, torch.Tensor], file: LoraFile) -> dict[str, Any]:
+    if (alpha := tensors.get(f"{module}.alpha")) is not None and (alpha.numel() != 1 or not alpha.float().isfinite()):
+        found = reprlib.repr(alpha.tolist())
+        raise QwenBridgeError(f"In {file.name}, {module}.alpha is {found}, not one number. Download it again.")
     try:
         parsed: dict[str, Any] = comfy.lora.load_lora(tensors, {module: _WEIGHT}, log_missing=False)
     except KeyError as error:
-        raise QwenBridgeError(f"{file.name} lacks {error.args[0]}: it is incomplete. Download it again.") from None
+        _refuse_incomplete(file, error.args[0])
+    if isinstance(lokr := host.read_change(parsed.get(_WEIGHT)), host.Lokr):  # core takes any part for a whole one
+        for name, whole, *halves in (("w1", lokr.w1, lokr.w1_a, lokr.w1_b), ("w2", lokr.w2, lokr.w2_a, lokr.w2_b)):
+            if whole is None and any(half is None for half in halves):
+                _refuse_incomplete(file, f"{module}.lokr_{name}")
     return parsed
+
+
+def _refuse_incomplete(file: LoraFile, key: str) -> NoReturn:
+    raise QwenBridgeError(f"{file.name} lacks {key}: it is incomplete. Download it again.") from None
 
 
 def _bias_of(target: Target) -> Target:

@@ -77,12 +77,21 @@ def scale_as_trained(
     components = {name: config.of_component(name) for name in sorted({key.partition(".")[0] for key in tensors})}
     for each in components.values():
         peft_options.check(each.options, tensors, each.title)
-    scales = {}
+    scales, left_out = {}, set()
     for found in filter(None, map(_SCALED.fullmatch, tensors)):
         module = found["module"]
-        own = components[module.partition(".")[0]]
-        if own.options and f"{module}.alpha" not in tensors:
-            scales[found.string] = _scale(own, module, str(found.lastgroup), tensors)
+        component = module.partition(".")[0]
+        if f"{module}.alpha" in tensors:
+            continue
+        if components[component].options:
+            scales[found.string] = _scale(components[component], module, str(found.lastgroup), tensors)
+        elif config.options:
+            left_out.add(component)
+    if left_out:
+        warn(
+            f"{config.title} has no options for the keys that start with {min(left_out)}, so their scale is taken "
+            f"as 1. {config.remedy}"
+        )
     if shown := [f"{scale:.4g}" for scale in sorted(set(scales.values()))]:
         notify(f"{config.title} sets the scale to {shown[0] if len(shown) == 1 else f'{shown[0]} to {shown[-1]}'}.")
     return tensors | {key: tensors[key].float() * scale for key, scale in scales.items() if scale != 1}

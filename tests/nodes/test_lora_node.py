@@ -165,9 +165,20 @@ def test_wrong_shapes_are_an_error(models, load, kind):
         Lora.run(load("hidream_o1", "mlx")[0], name, 1)
 
 
-def test_half_a_lora_is_an_error(models, load):
-    name = loras.write(models, {"model.t_embedder1.mlp.0.lora_up.weight": torch.ones(64, 4)})
-    with pytest.raises(QwenBridgeError, match=r"lacks model.t_embedder1.mlp.0.lora_down.weight"):
+@pytest.mark.parametrize(
+    ("kind", "lost"),
+    [("lora", "lora_down.weight"), ("loha", "hada_w2_b"), ("lokr", "lokr_w1"), ("lokr_split", "lokr_w2")],
+)
+def test_half_a_lora_is_an_error(models, load, kind, lost):
+    tensors = {key: each for key, each in loras.lora(HEAD, kind).items() if not key.endswith((lost, f"{lost}_a"))}
+    with pytest.raises(QwenBridgeError, match=f"lacks model.t_embedder1.mlp.0.{lost}: it is incomplete"):
+        Lora.run(load("hidream_o1", "mlx")[0], loras.write(models, tensors), 1)
+
+
+@pytest.mark.parametrize(("alpha", "shown"), [([1.0, 2.0], r"\[1.0, 2.0\]"), (float("nan"), "nan")])
+def test_an_alpha_that_is_not_one_number_is_named(models, load, alpha, shown):
+    name = loras.write(models, loras.lora(HEAD) | {"model.t_embedder1.mlp.0.alpha": torch.tensor(alpha)})
+    with pytest.raises(QwenBridgeError, match=f"mlp.0.alpha is {shown}, not one number"):
         Lora.run(load("hidream_o1", "mlx")[0], name, 1)
 
 
@@ -199,6 +210,14 @@ def test_the_clip_is_asked_for_only_where_it_would_help(models, files):
     both = loras.write(models, for_encoder | spelled("z_image", "transformer.", True))
     assert "Connect the clip to apply the keys for the text encoder (3)" in calls.shown(Lora.run, model, both, 1)
     assert calls.shown(Lora.run, model, both, 1, clip) == "Matched 5 layers of the model and 1 of the text encoder."
+
+
+def test_no_clip_is_asked_for_by_a_model_without_a_text_encoder(models, load):
+    model, for_encoder = load("hidream_o1", "mlx")[0], loras.lora(FOR_ENCODER)
+    with pytest.raises(QwenBridgeError, match=r"matches this HiDream-O1 model\. Its keys look like lora_te_"):
+        Lora.run(model, loras.write(models, for_encoder), 1)
+    warned = calls.warned(Lora.run, model, loras.write(models, for_encoder | loras.lora(HEAD)), 1)
+    assert warned.startswith("Keys that did not match (3): lora_te_")
 
 
 def test_a_clip_output_without_its_input_names_the_lora_node(models, load):
@@ -257,9 +276,19 @@ def test_another_models_wider_output_layer_is_not_taken_for_heads(models, load):
         Lora.run(load("qwen_image_21", "mlx")[0], name, 1)
 
 
-def test_an_unfinished_download_is_named_and_an_untrained_layer_is_not(models):
-    tensors = loras.lora({f"layers.{index}.attention.qkv": (32768, 8192) for index in range(4)})
-    untrained = {key: tensor * ("lora_up" not in key) for key, tensor in tensors.items()}
+@pytest.mark.parametrize(
+    ("kind", "shape", "starts_at_zero"),
+    [
+        ("lora", (32768, 8192), "lora_up"),
+        ("lokr", (1024, 1024), "lokr_w2"),
+        ("lokr", (1024, 1024), "lokr_w1"),  # as in PEFT
+        ("loha", (32768, 8192), "hada_w2_a"),
+    ],
+)
+def test_an_unfinished_download_is_named_and_an_untrained_layer_is_not(models, kind, shape, starts_at_zero):
+    tensors = loras.lora({f"layers.{index}.attention.qkv": shape for index in range(4)}, kind)
+    tensors = {key: tensor for key, tensor in tensors.items() if not key.endswith(".alpha")}
+    untrained = {key: tensor * (starts_at_zero not in key) for key, tensor in tensors.items()}
     assert not calls.shown(read_lora, models / "loras" / loras.write(models, untrained))
     path = models / "loras" / loras.write(models, tensors)
     whole = path.read_bytes()

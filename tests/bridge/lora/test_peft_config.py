@@ -178,6 +178,14 @@ def test_what_is_left_out_gets_a_warning(models, config, name, expected, message
     assert message in calls.shown(scale, models, config, name=name)
 
 
+def test_metadata_for_keys_that_were_renamed_since_gets_a_warning(models):
+    metadata = {"lora_adapter_metadata": json.dumps({f"transformer.{name}": PLAIN[name] for name in PLAIN})}
+    for kind, is_told in (("peft", True), ("lora", False)):  # the second has its own alpha
+        name = loras.write(models, loras.lora({"diffusion_model.layers.0.attention.to_q": (256, 256)}, kind), metadata)
+        told = "no options for the keys that start with diffusion_model, so their scale is taken as 1"
+        assert (told in calls.warned(read_lora, models / "loras" / name)) == is_told
+
+
 def test_a_lora_with_its_own_alpha_is_left_alone(models):
     tensors = TENSORS | {f"{MODULE}.alpha": torch.tensor(2.0)}
     assert scale(models, PLAIN, tensors) == 1
