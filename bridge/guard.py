@@ -102,7 +102,8 @@ def _check_latent(family: Family, latent: torch.Tensor) -> None:
     if not family.is_latent(latent.shape):
         raise QwenBridgeError(
             f"The latent has the shape {list(latent.shape)}, and {family.title}'s have {family.latent_channels} "
-            "channels. Encode the image with this model's VAE."
+            "channels, then only a height and a width. Encode the image with this model's VAE, or use Empty Latent "
+            "Image."
         )
     family.check_size(*picture_size(family, latent), family.latent_scale)
     if not latent.isfinite().all():
