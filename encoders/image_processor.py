@@ -15,6 +15,7 @@ from PIL import Image
 
 from ..errors import QwenBridgeError
 from ..notices import notify
+from .arguments import folder_path, is_whole, listed, refuse_argument
 from .pixels import ImageLike, Size, as_list, checked_array, to_pillow
 from .prepared import VisionInput
 
@@ -50,8 +51,9 @@ class ImageProcessor:
     def __post_init__(self) -> None:
         for name in ("min_pixels", "max_pixels", "patch_size", "temporal_patch_size", "merge_size"):
             value = getattr(self, name)
-            if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+            if not is_whole(value) or value < 1:
                 raise QwenBridgeError(f"The image processor's {name} is {value!r}. Give a whole number above 0.")
+            object.__setattr__(self, name, int(value))
         for name in ("image_mean", "image_std"):
             values = np.atleast_1d(np.array(getattr(self, name), object))
             if values.shape not in ((1,), (3,)) or not all(map(_is_number, values)):
@@ -68,7 +70,7 @@ class ImageProcessor:
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor":
         """The settings saved in a model folder, at its top or under `processor/`."""
-        saved = _read_settings(Path(folder))
+        saved = _read_settings(folder_path(folder))
         size = saved.get("size") or {}
         if not isinstance(size, dict) or any(size[key] is not None for key in size.keys() - _SIZE_NAMES.keys()):
             raise QwenBridgeError(f"The image processor's size is {size!r}. Give shortest_edge and longest_edge.")
@@ -95,6 +97,9 @@ class ImageProcessor:
 
     def resized_size(self, size: Size) -> Size:
         """The nearest size in whole tokens whose area lies within the limits."""
+        sides = listed("size", size)
+        if len(sides) != 2 or not all(is_whole(side) and side > 0 for side in sides):
+            refuse_argument("size", size, "a width and a height, as whole numbers above 0")
         step, area = self.patch_size * self.merge_size, size[0] * size[1]
         across, down = (round(side / step) for side in size)
         if across * down * step**2 > self.max_pixels:
@@ -120,7 +125,7 @@ class ImageProcessor:
         size = self.resized_size((width, height)) if self.do_resize else (width, height)
         if size == (width, height):
             return np.broadcast_to(array, (height, width, 3))
-        return np.array(to_pillow(array, "RGB").resize(size, self.resample))
+        return np.array(to_pillow(array, "RGB").resize(size, int(self.resample)))
 
     def _write_patches(self, image: np.ndarray, patches: NDArray[np.float32]) -> None:
         """Fill `patches`, [count, channel, frame, pixel]. Every frame is the same picture."""

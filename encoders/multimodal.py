@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import QwenBridgeError
+from .arguments import refuse_argument
 from .image_processor import ImageProcessor
 from .pixels import ImageLike
 from .prompt import PromptTokenizer
@@ -30,6 +31,10 @@ def encode_with_images(
     raw: bool = False,
 ) -> MultimodalBatch:
     """`images[i]` lists the images of `texts[i]`. The processor defaults to that of the tokenizer's folder."""
+    if not isinstance(tokenizer, PromptTokenizer):
+        refuse_argument("tokenizer", tokenizer, "a PromptTokenizer")
+    if not isinstance(processor, ImageProcessor | None):
+        refuse_argument("processor", processor, "an ImageProcessor, or none")
     are_lists = all(isinstance(each, list | tuple) for each in (texts, images))
     if not are_lists or len(images) != len(texts) or not all(isinstance(group, list | tuple) for group in images):
         raise QwenBridgeError("Give a list of prompts, and for each a list of its images, which may be empty.")

@@ -37,7 +37,7 @@ def check_size(size: Size, number: int) -> None:
 
 def as_list(images: Any) -> list[ImageLike]:
     """One image, or any number of them."""
-    if isinstance(images, Image.Image) or getattr(images, "ndim", None) == 3:
+    if isinstance(images, Image.Image) or getattr(images, "ndim", 4) < 4:
         return [images]
     if isinstance(images, str | bytes | dict) or not isinstance(images, Iterable):
         raise QwenBridgeError(f"The images are {reprlib.repr(images)}. Give Pillow images or arrays, in a list.")
@@ -48,6 +48,10 @@ def checked_array(image: ImageLike, number: int) -> np.ndarray:
     """[H, W, 1, 3 or 4] in uint8, or in floats near 0..1. Anything else is refused."""
     if isinstance(image, Image.Image):
         check_size(image.size, number)
+        try:
+            image.load()  # Pillow reads a file only now
+        except (OSError, ValueError) as error:
+            raise QwenBridgeError(f"Image {number} cannot be read ({error}). Give a whole file, still open.") from error
         image = ImageOps.exif_transpose(image) if image.getexif() else image  # upright, as Load Image gives it
         if image.getbands() in (("I",), ("F",)):  # converting would clip 16-bit and float values, not scale them
             image = np.asarray(image)[..., None]

@@ -3,7 +3,7 @@
 import operator
 import re
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ..errors import QwenBridgeError
 from ..families import IMAGE_PAD_ID, MAX_PROMPT_TOKENS, MAX_REFERENCES, PAD_ID, Family, Template, get_family
 from ..notices import notify
+from .arguments import folder_path, listed, refuse_argument, whole_number
 from .prepared import Prompt
 from .vocabulary import Part, Tokenized, Vocabulary, character_boundaries, folder_vocabulary, qwen_vocabulary
 
@@ -49,15 +50,9 @@ def expand_image_pads(ids: Sequence[int], image_tokens: Sequence[int]) -> tuple[
     return tuple(token for token in ids for _ in range(next(counts, 1) if token == IMAGE_PAD_ID else 1))
 
 
-def _listed(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
-        raise QwenBridgeError(f"{name} is {reprlib.repr(values)}. Give a list.")
-    return list(values)
-
-
 def _whole_numbers(name: str, values: Any) -> list[int]:
     try:
-        return list(map(operator.index, _listed(name, values)))
+        return list(map(operator.index, listed(name, values)))
     except TypeError:
         raise QwenBridgeError(f"{name} is {reprlib.repr(values)}. Give a flat list of whole numbers.") from None
 
@@ -75,7 +70,7 @@ class PromptTokenizer:
     def vocabulary(self) -> Vocabulary:
         if self.folder is None:
             return qwen_vocabulary()
-        vocabulary, template = folder_vocabulary(self.folder), self.family.template
+        vocabulary, template = folder_vocabulary(folder_path(self.folder)), self.family.template
         needed = "<|endoftext|>" + opening_text(template, 1) + template.closing
         for marker in re.findall(r"<\|\w+\|>|</?think>", needed):
             if marker not in vocabulary.markers.values():
@@ -111,7 +106,8 @@ class PromptTokenizer:
             raise QwenBridgeError(f"There is no overflow {overflow!r}. Choose one of: {', '.join(OVERFLOW_MODES)}.")
         frame = self._frame(image_tokens, raw, system_prompt, name)
         tokens = frame.tokenize(text)
-        length, limit = frame.length(tokens), self.family.trained_length if max_length is None else max_length
+        length = frame.length(tokens)
+        limit = self.family.trained_length if max_length is None else whole_number("max_length", max_length)
         kept, notice = text, ""
         if limit is not None and length > limit:
             bound = f"the {limit:,} that {self.family.title} was trained on" if max_length is None else f"{limit:,}"
@@ -155,8 +151,8 @@ class PromptTokenizer:
         """Several prompts, padded on the family's side to the longest, or to `pad_to` if that is more."""
         if isinstance(texts, str):
             raise QwenBridgeError("encode_batch takes a list of prompts, not one string. Use encode for one.")
-        texts = _listed("texts", texts)
-        images = [()] * len(texts) if image_tokens is None else _listed("image_tokens", image_tokens)
+        texts = listed("texts", texts)
+        images = [()] * len(texts) if image_tokens is None else listed("image_tokens", image_tokens)
         if len(images) != len(texts):
             raise QwenBridgeError(f"image_tokens has {len(images)} lists for {len(texts)} prompts. Give one for each.")
         prompts = tuple(
@@ -165,7 +161,7 @@ class PromptTokenizer:
             )
             for n, (text, counts) in enumerate(zip(texts, images, strict=True), start=1)
         )
-        length = max([pad_to, *(len(prompt.ids) for prompt in prompts)])
+        length = max([whole_number("pad_to", pad_to), *(len(prompt.ids) for prompt in prompts)])
         input_ids = np.full((len(prompts), length), PAD_ID, dtype=np.int64)
         attention_mask = np.zeros_like(input_ids)
         for row, prompt in enumerate(prompts):
@@ -182,7 +178,7 @@ class PromptTokenizer:
     def cut(self, text: str, max_length: int, *, image_tokens: Sequence[int] = (), raw: bool = False) -> str:
         """As much of the start of `text` as fits in `max_length` tokens, with its template and images."""
         frame = self._frame(image_tokens, raw)
-        tokens = frame.tokenize(text)
+        tokens, max_length = frame.tokenize(text), whole_number("max_length", max_length)
         return text if frame.length(tokens) <= max_length else frame.trim(text, tokens, max_length)[0]
 
     def decode(self, ids: Sequence[int], *, markers: bool = True) -> str:
@@ -197,6 +193,8 @@ class PromptTokenizer:
             raise QwenBridgeError(f"There are {len(image_tokens)} images; the limit is {MAX_REFERENCES}. Use fewer.")
         if any(count < 1 for count in image_tokens):
             raise QwenBridgeError(f"image_tokens is {list(image_tokens)}. Give each image at least one token.")
+        if not isinstance(system_prompt, str | None):
+            refuse_argument("system_prompt", system_prompt, "a string")
         opening, closing = ("", "") if raw else (opening_text(template, len(image_tokens)), template.closing)
         before = [(opening, True)]
         if system_prompt:

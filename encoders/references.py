@@ -10,6 +10,7 @@ from ..errors import QwenBridgeError
 from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES, Family, get_family
 from ..notices import warn
 from . import references_latent, references_patch_budget
+from .arguments import whole_number
 from .layout import Layout, parse_layout
 from .pixels import ImageLike, Size, as_list, checked_array, to_pillow
 from .prepared import References
@@ -112,7 +113,8 @@ def prepare_references(
     """
     family = get_family(family)
     rule = reference_rule(family)
-    target = _checked_target(family, width, height, rule.size_step)
+    target = _checked_target(family, whole_number("width", width), whole_number("height", height), rule.size_step)
+    resolution = whole_number("resolution", resolution)
     if not 0 <= resolution <= MAX_PICTURE_SIDE:
         raise QwenBridgeError(
             f"resolution is {resolution}. Give 0 for each image's own size, or up to {MAX_PICTURE_SIDE}."

@@ -50,6 +50,51 @@ def test_a_value_of_another_type_works_or_is_named(call):
     assert refused >= len(SLIPS) - 3
 
 
+OPTIONS = {
+    "max_length": lambda value: TOKENIZER.encode("a cat " * 99, max_length=value, overflow="trim").ids,
+    "max_length of cut": lambda value: TOKENIZER.cut("a cat " * 99, value),
+    "pad_to": lambda value: TOKENIZER.encode_batch(["a cat"], pad_to=value).input_ids.shape,
+    "width": lambda value: prepare_references("flux2_klein", PHOTO, width=value, height=64).width,
+    "height": lambda value: prepare_references("hidream_o1", PHOTO, width=64, height=value).height,
+    "resolution": lambda value: prepare_references("qwen_image_21", PHOTO, resolution=value).width,
+    "size": lambda value: ImageProcessor().resized_size((value, 64)),
+    "patch_size": lambda value: ImageProcessor(patch_size=value)(PHOTO).token_counts,
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_a_whole_number_may_be_of_any_type_and_nothing_else_is_taken_for_one(option):
+    assert repr(OPTIONS[option](64.0)) == repr(OPTIONS[option](64))
+    assert OPTIONS[option](np.int64(64)) == OPTIONS[option](64)
+    for value in ("64", 64.5, float("nan"), float("inf"), True, [64]):
+        with pytest.raises(QwenBridgeError, match=f"{option.split()[0]} is .*whole number"):
+            OPTIONS[option](value)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: TOKENIZER.encode("a cat", system_prompt=["Draw."]), r"system_prompt is \['Draw.'\]"),
+        (lambda: PromptTokenizer("z_image", 512).encode("a cat"), "folder is 512"),
+        (lambda: ImageProcessor.from_folder(None), "folder is None"),
+        (lambda: ImageProcessor().resized_size(PHOTO), "size is <PIL"),
+        (lambda: ImageProcessor()(np.zeros((48, 64), np.uint8)), r"has the shape \[48, 64\]"),
+        (lambda: encode_with_images("qwen_image_21", ["a cat"], [[]]), "tokenizer is 'qwen_image_21'"),
+        (lambda: encode_with_images(TOKENIZER, ["a cat"], [[]], processor="models"), "processor is 'models'"),
+    ],
+)
+def test_another_wrong_argument_is_named(call, message):
+    with pytest.raises(QwenBridgeError, match=message):
+        call()
+
+
+def test_a_photo_whose_file_is_cut_short_is_named():
+    file = io.BytesIO()
+    PHOTO.save(file, "JPEG")
+    with pytest.raises(QwenBridgeError, match=r"Image 2 cannot be read \(image file is truncated"):
+        ImageProcessor()([PHOTO, Image.open(io.BytesIO(file.getvalue()[:2000]))])
+
+
 @pytest.mark.parametrize(
     ("value", "message"), [(None, "The prompt is None. Give a string"), (["a cat"], "For several, use encode_batch")]
 )
@@ -83,6 +128,12 @@ def from_config(folder, **settings):
 def test_either_spelling_of_size_is_honoured(tmp_path, names):
     processor = from_config(tmp_path, size=dict(zip(names, (3136, 200704), strict=True)))
     assert processor == ImageProcessor(min_pixels=3136, max_pixels=200704)
+
+
+def test_whole_numbers_with_a_point_are_honoured(tmp_path):
+    processor = from_config(tmp_path, size={"min_pixels": 3136.0, "max_pixels": 4096.0}, patch_size=8.0, resample=2.0)
+    expected = ImageProcessor(min_pixels=3136, max_pixels=4096, patch_size=8, resample=2)
+    assert np.array_equal(processor(PHOTO).pixel_values, expected(PHOTO).pixel_values)
 
 
 @pytest.mark.parametrize(
