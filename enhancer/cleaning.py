@@ -17,8 +17,14 @@ _SIGN_OFF = re.compile(r"\n[ \t]*(?:let me know|i hope this|feel free to|would y
 _REFUSAL = re.compile(r"(?:i['’]m |i am )?sorry,|i (?:can['’]t|cannot|won['’]t) |i(?:['’]m| am) unable ", re.IGNORECASE)
 # A line may lead in. What follows the closing fence is a comment, and a reply that was cut short has no closing fence.
 _FENCE = re.compile(r"([^\n`]*\n+)?```(?:[\w-]*[ \t\r]*\n|json\b)?(.*?)(?:```|\Z)", re.DOTALL)
-_PROMPT_KEY = re.compile(r"(?!negative)(?:\w+_)?prompt", re.IGNORECASE)
-_KEY = re.compile(r'"(\w{1,40})"\s*:')
+# The keys that may hold the answer, the likeliest first. A model may also repeat what it was given, or add a negative.
+_ANSWER_KEYS = (
+    re.compile(r"(?:enhanced|expanded|final|improved|new|optimi[sz]ed|refined|revised|rewritten).*prompt|rewritten"),
+    re.compile(r"prompt"),
+    re.compile(r"(?!input|neg|original|raw|source|system|user).*prompt"),
+)
+_WRAPPER_KEY = re.compile(r".*prompt|rewritten|reasoning")
+_KEY = re.compile(r"""["'“](\w[\w -]{0,39})["'”]\s*:""")
 _MOST_KEYS = 8  # each is a search through the whole reply
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "「": "」", "«": "»", "`": "`"}
@@ -56,11 +62,9 @@ def _json_fields(text: str) -> Reply | None:
     try:
         fields, _ = json.JSONDecoder(strict=False).raw_decode(brace + rest)
     except (ValueError, RecursionError):
-        names = dict.fromkeys(name.lower() for name in _KEY.findall(rest))
-        wanted = [name for name in names if name == "reasoning" or _PROMPT_KEY.fullmatch(name)]
-        fields = {name: value for name in wanted[:_MOST_KEYS] if (value := _field(rest, name)) is not None}
+        fields = _broken_fields(rest)
     texts = {key.lower(): _whole(value) for key, value in fields.items() if isinstance(value, str)}
-    prompt = texts.get("prompt", next((texts[key] for key in texts if _PROMPT_KEY.fullmatch(key)), None))
+    prompt = next((texts[key] for pattern in _ANSWER_KEYS for key in texts if pattern.fullmatch(key)), None)
     if prompt is None and "reasoning" in texts:
         others = {key: value for key, value in fields.items() if key.lower() != "reasoning"}
         prompt = _whole(json.dumps(others, ensure_ascii=False)) if others else ""
@@ -69,18 +73,40 @@ def _json_fields(text: str) -> Reply | None:
     return Reply(prompt, texts.get("reasoning", ""))
 
 
+def _broken_fields(text: str) -> dict[str, str]:
+    """From what follows the opening brace. A wrapper that was cut off before its answer has an empty one."""
+    names = dict.fromkeys(name.lower() for name in _KEY.findall(text))
+    wanted = list(filter(_WRAPPER_KEY.fullmatch, names))
+    fields = {name: value for name in wanted[:_MOST_KEYS] if (value := _field(text, name)) is not None}
+    is_open_wrapper = len(wanted) == len(names) and text.lstrip().startswith('"') and "}" not in text
+    has_answer = any(pattern.fullmatch(name) for pattern in _ANSWER_KEYS for name in fields)
+    return fields | {"prompt": ""} if is_open_wrapper and not has_answer else fields
+
+
 def _whole(text: str) -> str:
     """Without half of an escaped emoji."""
     return text.encode(errors="ignore").decode()
 
 
 def _field(text: str, name: str) -> str | None:
-    """A string in JSON as models write it: with raw line breaks, with quotes left unescaped, or cut short."""
-    ending = r'"\s*(?:,\s*"[^"]*(?:"\s*:|"?\s*\Z)|,?\s*(?:\}|\Z))|\\?\Z'
-    found = re.search(rf'"{name}"\s*:\s*"((?:[^\\]|\\.)*?)(?:{ending})', text, re.DOTALL | re.IGNORECASE)
-    if found is None:
+    """A string in JSON as models write it: in other quotes, with raw line breaks or quotes inside, or cut short."""
+    start = re.search(rf"""["'“]{name}["'”]\s*:\s*(["'“])""", text, re.IGNORECASE)
+    if start is None:
         return None
-    return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), found[1])
+    rest, quote = text[start.end() :], _QUOTES[start[1]]
+    ending = rf"{quote}(?:\s*,?\s*\}}|(?:\s*,\s*|[ \t\r]*\n\s*){_KEY.pattern})"
+    whole = re.match(rf"((?:[^\\]|\\.)*?){ending}", rest, re.DOTALL)
+    value = whole[1] if whole else _before_the_cut(rest, quote)
+    return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), value.replace("\\'", "'"))
+
+
+def _before_the_cut(text: str, quote: str) -> str:
+    """A string that no key or brace follows. A quote near its end closes it, unless that closes lettering."""
+    closed = re.fullmatch(rf'((?:[^\\]|\\.)*?){quote}\s*(?:,\s*(?:"[^"]*(?:"\s*)?)?)?', text, re.DOTALL)
+    if closed and re.sub(r"\\.", "", closed[1]).count('"') % 2 == 0:
+        return closed[1]
+    text = re.sub(r"(?<!\\)\\(?:u[0-9a-fA-F]{0,3})?\Z", "", text)  # half an escape
+    return text if "{" in text else text.removesuffix("}")
 
 
 def _is_quoted(text: str) -> bool:

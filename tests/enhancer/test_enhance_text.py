@@ -136,6 +136,15 @@ def test_any_tokens_stream_to_their_whole_decode(tokenizer, ids):
         '{"rewritten_prompt": "A sign reading "OPEN" at night."}',
         '{"Final_Prompt": "A sign reading \\"OPEN\\" at night.',
         '{"negative_prompt": "blur", "image_prompt": "A sign reading "OPEN" at night.", "size": "1:1',
+        '{"rewrittenPrompt": "A sign reading "OPEN" at night."}',
+        '{"Rewritten": "A sign reading \\"OPEN\\" at night."}',
+        '{"Enhanced prompt": "A sign reading "OPEN" at night.}',
+        '{"original_prompt": "a sign", "image_prompt": "A sign reading \\"OPEN\\" at night."}',
+        '{"prompt": "a sign", "rewritten_prompt": "A sign reading "OPEN" at night.',
+        '{"neg_prompt": "blur", "pos_prompt": "A sign reading \\"OPEN\\" at night."}',
+        '{"prompt": "A sign reading "OPEN" at night."\n "negative_prompt": "blur"}',
+        """{'prompt': 'A sign reading "OPEN" at night.', 'size': 1}""",
+        '{“prompt”: “A sign reading "OPEN" at night.”}',
         '### Enhanced Prompt\nA sign reading "OPEN" at night.',
         '**Prompt**\nA sign reading "OPEN" at night.',
         'Here is a detailed description of the image:\nA sign reading "OPEN" at night.',
@@ -154,6 +163,8 @@ def test_wrapping_comes_off(text):
         "'Tis a cat in the dogs'  bed.",
         '{"scene": "a harbour", "subjects": ["a boat"]}',
         '{"scene": "a cafe", "subjects": [{"prompt": "grey fur"}]}',
+        '{"scene": "a harbour", "subjects": ["a bo',
+        "{red|blue} boats in a harbour",
         'A terminal in a dark room that shows {"prompt": "hi"}.',
         "A laptop screen shows this code:\n```\nprint(1)\n```\nbeside a mug.",
         "Portrait: a man at a command prompt: green on black.",
@@ -170,6 +181,21 @@ def test_what_only_looks_like_wrapping_stays(text):
 def test_a_json_reply_gives_its_fields_exactly(words, options):
     prompt, reasoning = f"A{words}.", f"T{words}."
     assert unwrap(Reply(json.dumps({"reasoning": reasoning, "prompt": prompt}, **options), "")) == (prompt, reasoning)
+
+
+@pytest.mark.parametrize("prompt", ['Signs say "OPEN", "CLOSED" and "SALE"', "The fox's den, 猫 beside it"])
+@pytest.mark.parametrize("is_escaped", [True, False])
+def test_a_json_reply_cut_off_anywhere_gives_as_much_of_its_prompt_as_there_is(prompt, is_escaped):
+    opening = '{"original_prompt": "an idea", "rewritten_prompt": "'
+    value = json.dumps(prompt)[1:-1] if is_escaped else prompt
+    text = opening + value + '", "wh_ratio": "1:1"}'
+    for end in range(2, len(text) + 1):
+        found, written = unwrap(Reply(text[:end], "")).prompt, value[: max(0, end - len(opening))]
+        assert prompt.startswith(found)
+        if written == value and end > len(opening + value):
+            assert found == prompt
+        elif not is_escaped:
+            assert found.strip('" ') == written.strip('" ')
 
 
 def test_reasoning_leaves_a_prompt_that_is_itself_json():
