@@ -116,7 +116,7 @@ def product_shape(up: torch.Tensor, down: torch.Tensor) -> list[int]:
     Where the two cannot be multiplied, it is both their shapes in a row. That fits no weight, and shows why.
     """
     first, second = _as_matrix(up.shape), _as_matrix(down.shape)
-    can_multiply = len(first) == len(second) == 2 and first[1] == second[0]
+    can_multiply = len(first) == len(second) == 2 and first[1] == second[0] > 0
     return [first[0], second[1]] if can_multiply else first + second
 
 

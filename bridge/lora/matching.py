@@ -86,9 +86,12 @@ def _parse(module: str, target: Target, tensors: dict[str, torch.Tensor], file: 
 
 
 def _load(module: str, tensors: dict[str, torch.Tensor], file: LoraFile) -> dict[str, Any]:
-    if (alpha := tensors.get(f"{module}.alpha")) is not None and (alpha.numel() != 1 or not alpha.float().isfinite()):
-        found = reprlib.repr(alpha.tolist())
-        raise QwenBridgeError(f"In {file.name}, {module}.alpha is {found}, not one number. Download it again.")
+    if (alpha := tensors.get(f"{module}.alpha")) is not None:
+        # A LoKr of two whole factors does not use it. ai-toolkit gives those 9999999999, which float16 cannot hold.
+        is_unused = {f"{module}.lokr_w1", f"{module}.lokr_w2"} <= tensors.keys()
+        if alpha.numel() != 1 or not (is_unused or alpha.float().isfinite()):
+            found = reprlib.repr(alpha.tolist())
+            raise QwenBridgeError(f"In {file.name}, {module}.alpha is {found}, not one number. Download it again.")
     try:
         parsed: dict[str, Any] = comfy.lora.load_lora(tensors, {module: _WEIGHT}, log_missing=False)
     except KeyError as error:

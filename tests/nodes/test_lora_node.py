@@ -175,6 +175,22 @@ def test_half_a_lora_is_an_error(models, load, kind, lost):
         Lora.run(load("hidream_o1", "mlx")[0], loras.write(models, tensors), 1)
 
 
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+def test_a_full_rank_lokr_does_not_use_its_alpha(models, load, engine):
+    """ai-toolkit's is infinite in float16."""
+    (model, prompts), tensors = load("hidream_o1", engine), loras.lora(HEAD, "lokr")
+    infinite = tensors | {"model.t_embedder1.mlp.0.alpha": torch.tensor(9999999999.0).half()}
+    patched = (Lora.run(model, loras.write(models, each), 1)[0] for each in (tensors, infinite))
+    assert torch.equal(*(calls.sample(each, prompts, steps=1) for each in patched))
+
+
+def test_a_lora_of_rank_0_is_an_error(models, load):
+    empty = {"lora_up.weight": torch.ones(64, 0), "lora_down.weight": torch.ones(0, 256)}
+    name = loras.write(models, loras.lora(HEAD) | {f"model.t_embedder1.mlp.0.{key}": empty[key] for key in empty})
+    with pytest.raises(QwenBridgeError, match=r"does not fit this model: .* is \[64, 0, 0, 256\]"):
+        Lora.run(load("hidream_o1", "mlx")[0], name, 1)
+
+
 @pytest.mark.parametrize(("alpha", "shown"), [([1.0, 2.0], r"\[1.0, 2.0\]"), (float("nan"), "nan")])
 def test_an_alpha_that_is_not_one_number_is_named(models, load, alpha, shown):
     name = loras.write(models, loras.lora(HEAD) | {"model.t_embedder1.mlp.0.alpha": torch.tensor(alpha)})
