@@ -17,14 +17,16 @@ _SIGN_OFF = re.compile(r"\n[ \t]*(?:let me know|i hope this|feel free to|would y
 _REFUSAL = re.compile(r"(?:i['’]m |i am )?sorry,|i (?:can['’]t|cannot|won['’]t) |i(?:['’]m| am) unable ", re.IGNORECASE)
 # A line may lead in. What follows the closing fence is a comment, and a reply that was cut short has no closing fence.
 _FENCE = re.compile(r"([^\n`]*\n+)?```(?:[\w-]*[ \t\r]*\n|json\b)?(.*?)(?:```|\Z)", re.DOTALL)
+_IMPROVED = "enhanced|expanded|final|improved|new|optimi[sz]ed|refined|revised|rewritten"
 # The keys that may hold the answer, the likeliest first. A model may also repeat what it was given, or add a negative.
 _ANSWER_KEYS = (
-    re.compile(r"(?:enhanced|expanded|final|improved|new|optimi[sz]ed|refined|revised|rewritten).*prompt|rewritten"),
+    re.compile(rf"(?:{_IMPROVED})(?!.*neg).*prompt|rewritten"),
     re.compile(r"prompt"),
-    re.compile(r"(?!input|neg|original|raw|source|system|user).*prompt"),
+    re.compile(r"(?!.*neg|input|original|raw|source|system|user).*prompt"),
 )
 _WRAPPER_KEY = re.compile(r".*prompt|rewritten|reasoning")
 _KEY = re.compile(r"""["'“](\w[\w -]{0,39})["'”]\s*:""")
+_VALUE = r"""\s*(?:["'“\[{]|[\w.:+-]*[ \t\r]*(?:[,}\n]|\Z))"""  # follows a key, and not lettering with a colon
 _MOST_KEYS = 8  # each is a search through the whole reply
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "「": "」", "«": "»", "`": "`"}
@@ -94,7 +96,7 @@ def _field(text: str, name: str) -> str | None:
     if start is None:
         return None
     rest, quote = text[start.end() :], _QUOTES[start[1]]
-    ending = rf"{quote}(?:\s*,?\s*\}}|(?:\s*,\s*|[ \t\r]*\n\s*){_KEY.pattern})"
+    ending = rf"{quote}(?:\s*,?\s*\}}|(?:\s*,\s*|[ \t\r]*\n\s*){_KEY.pattern}{_VALUE})"
     whole = re.match(rf"((?:[^\\]|\\.)*?){ending}", rest, re.DOTALL)
     value = whole[1] if whole else _before_the_cut(rest, quote)
     return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), value.replace("\\'", "'"))

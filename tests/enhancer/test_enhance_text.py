@@ -141,6 +141,8 @@ def test_any_tokens_stream_to_their_whole_decode(tokenizer, ids):
         '{"Enhanced prompt": "A sign reading "OPEN" at night.}',
         '{"original_prompt": "a sign", "image_prompt": "A sign reading \\"OPEN\\" at night."}',
         '{"prompt": "a sign", "rewritten_prompt": "A sign reading "OPEN" at night.',
+        '{"final_negative_prompt": "blur", "prompt": "A sign reading \\"OPEN\\" at night."}',
+        '{"image_negative_prompt": "blur", "image_prompt": "A sign reading \\"OPEN\\" at night."}',
         '{"neg_prompt": "blur", "pos_prompt": "A sign reading \\"OPEN\\" at night."}',
         '{"prompt": "A sign reading "OPEN" at night."\n "negative_prompt": "blur"}',
         """{'prompt': 'A sign reading "OPEN" at night.', 'size': 1}""",
@@ -196,6 +198,12 @@ def test_a_json_reply_cut_off_anywhere_gives_as_much_of_its_prompt_as_there_is(p
             assert found == prompt
         elif not is_escaped:
             assert found.strip('" ') == written.strip('" ')
+
+
+@pytest.mark.parametrize("rest", ["", ', "steps": 8', ', "upscale": true, "ratio": 1:1', ', "tags": ["menu"]'])
+def test_lettering_before_a_colon_is_no_key(rest):
+    prompt = 'A menu reading "Tea", "Coffee": both in chalk.'
+    assert unwrap(Reply(f'{{"prompt": "{prompt}"{rest}}}', "")).prompt == prompt
 
 
 def test_reasoning_leaves_a_prompt_that_is_itself_json():
