@@ -61,7 +61,7 @@ class ImageProcessor:
         for name, is_right, wanted in (
             ("image_std", np.all(self.image_std) or not self.do_normalize, "numbers other than 0"),
             ("rescale_factor", _is_number(self.rescale_factor), "a number"),
-            ("resample", self.resample in list(Image.Resampling), "one of Pillow's filters, from 0 to 5"),
+            ("resample", is_whole(self.resample) and 0 <= self.resample <= 5, "one of Pillow's filters, from 0 to 5"),
             *((name, getattr(self, name) in (True, False), "true or false") for name in _SWITCHES),
         ):
             if not is_right:
@@ -100,14 +100,14 @@ class ImageProcessor:
         sides = listed("size", size)
         if len(sides) != 2 or not all(is_whole(side) and side > 0 for side in sides):
             refuse_argument("size", size, "a width and a height, as whole numbers above 0")
-        step, area = self.patch_size * self.merge_size, size[0] * size[1]
-        across, down = (round(side / step) for side in size)
+        step, area = self.patch_size * self.merge_size, math.prod(sides)
+        across, down = (round(side / step) for side in sides)
         if across * down * step**2 > self.max_pixels:
             shrink = math.sqrt(area / self.max_pixels)
-            across, down = (max(1, math.floor(side / shrink / step)) for side in size)
+            across, down = (max(1, math.floor(side / shrink / step)) for side in sides)
         elif across * down * step**2 < self.min_pixels:
             grow = math.sqrt(self.min_pixels / area)
-            across, down = (math.ceil(side * grow / step) for side in size)
+            across, down = (math.ceil(side * grow / step) for side in sides)
         return across * step, down * step
 
     def resize(self, image: ImageLike, number: int = 1) -> np.ndarray:

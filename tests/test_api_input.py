@@ -77,6 +77,7 @@ def test_a_whole_number_may_be_of_any_type_and_nothing_else_is_taken_for_one(opt
         (lambda: TOKENIZER.encode("a cat", system_prompt=["Draw."]), r"system_prompt is \['Draw.'\]"),
         (lambda: PromptTokenizer("z_image", 512).encode("a cat"), "folder is 512"),
         (lambda: ImageProcessor.from_folder(None), "folder is None"),
+        (lambda: ImageProcessor(resample=np.array([1, 2])), "resample is array"),
         (lambda: ImageProcessor().resized_size(PHOTO), "size is <PIL"),
         (lambda: ImageProcessor()(np.zeros((48, 64), np.uint8)), r"has the shape \[48, 64\]"),
         (lambda: encode_with_images("qwen_image_21", ["a cat"], [[]]), "tokenizer is 'qwen_image_21'"),
@@ -86,6 +87,10 @@ def test_a_whole_number_may_be_of_any_type_and_nothing_else_is_taken_for_one(opt
 def test_another_wrong_argument_is_named(call, message):
     with pytest.raises(QwenBridgeError, match=message):
         call()
+
+
+def test_a_size_may_be_any_two_whole_numbers():
+    assert ImageProcessor().resized_size(map(int, ["640", "480"])) == (640, 480)
 
 
 def test_a_photo_whose_file_is_cut_short_is_named():
