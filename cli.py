@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import logging
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ from .checkpoints.shards import plain_stem, set_name
 from .encoders.prompt import PromptTokenizer
 from .errors import QwenBridgeError
 from .families import FAMILIES
-from .models import open_file
+from .models import all_recipes, open_file
+from .sampling.recipes import variant_metadata
 
 PACK = Path(__file__).resolve().parent
 # What a git install and a Registry install call the folder.
@@ -106,6 +109,10 @@ def quantize(file: Path, bits: int, output: Path | None) -> None:
         )
     for doubt in (doubt for model in models for doubt in doubts(model)):
         notices.warn(doubt)
+    variant = {}
+    if isinstance(denoiser := models[0].architecture, Denoiser):  # so that the new file may have any name
+        name = str(file.absolute())
+        variant = variant_metadata(all_recipes().values(), denoiser.family, name, models[0].source.metadata)
     shown = -1
 
     def show(written: int, size: int) -> None:
@@ -113,7 +120,7 @@ def quantize(file: Path, bits: int, output: Path | None) -> None:
         if shown < (shown := 100 * written // size):
             print(f"\rWriting {output.name}: {shown}% of {gigabytes(size)}", end="\n" * (shown == 100), file=sys.stderr)
 
-    write_quantized(models, Plan(quantize=f"{bits}bit"), output, {}, show)
+    write_quantized(models, Plan(quantize=f"{bits}bit"), output, variant, show)
     print(f"Wrote {output}. It runs on MLX only, so try it before you delete the original.")
 
 
@@ -137,15 +144,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the characters of a prompt or a file's name
         sys.stdout.reconfigure(errors="backslashreplace")
+    notices.logger.addHandler(logging.NullHandler())  # or Python would print each warning a second time
     options = vars(parser.parse_args(arguments))
     try:
-        with notices.collect() as given:
+        with notices.collect(partial(print, file=sys.stderr)):
             options.pop("command")(**options)
     except (QwenBridgeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    for notice in given:
-        print(notice, file=sys.stderr)
     return 0

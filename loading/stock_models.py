@@ -1,5 +1,8 @@
 """Which family, file and engine a MODEL has, whether the pack loaded it or a stock loader did."""
 
+from pathlib import Path
+
+import folder_paths
 from comfy.model_patcher import ModelPatcher
 
 from .. import host, models
@@ -9,6 +12,7 @@ from ..bridge.guard import attached_origin
 from ..checkpoints.safetensors_file import read_safetensors
 from ..errors import QwenBridgeError
 from ..families import FAMILIES
+from .listing import DENOISER_FOLDERS
 
 
 def origin_of(model: ModelPatcher) -> Origin:
@@ -25,4 +29,9 @@ def origin_of(model: ModelPatcher) -> Origin:
     text_width = config.get(bridge.text_width_key, 1)  # token ids are one number wide
     path = next(iter(host.source_files(model)), None)
     metadata = read_safetensors(path).metadata if path and path.suffix == ".safetensors" else {}
-    return Origin(bridge, engine, text_width, path.name if path else None, metadata)
+    return Origin(bridge, engine, text_width, _listed_name(path) if path else None, metadata)
+
+
+def _listed_name(path: Path) -> str:
+    roots = (root for folder in DENOISER_FOLDERS for root in folder_paths.get_folder_paths(folder))
+    return str(path.relative_to(next(filter(path.is_relative_to, roots), path.parent)))

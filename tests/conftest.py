@@ -55,6 +55,17 @@ def pytest_unconfigure():
     shutil.rmtree(BASE)
 
 
+@pytest.fixture
+def exact_memory():
+    """Without its cache, MLX gives no array a larger buffer that another has left."""
+    import mlx.core as mx
+
+    limit = mx.set_cache_limit(0)
+    mx.clear_cache()
+    yield
+    mx.set_cache_limit(limit)
+
+
 @pytest.fixture(scope="session")
 def models():
     """ComfyUI's `models` folder, for this process and for `server`."""

@@ -77,11 +77,10 @@ def test_float16_stays_finite_for_an_input_along_a_row(path, chosen, quantize):
 
 
 @pytest.mark.parametrize("chosen", quantised.FORMATS)
-def test_a_layer_stays_at_its_stored_size(path, chosen):
+def test_a_layer_stays_at_its_stored_size(exact_memory, path, chosen):
     save(path, chosen)
     weights = open_weights(path, "bfloat16")
     (stored,) = weights.checkpoint.tensors[f"{LAYER}.weight"]
-    mx.clear_cache()  # or an array may get a larger buffer that an earlier test has left
     before = mx.get_active_memory()
     layer = weights.linear(LAYER)
     mx.eval(layer(weights.runtime.array(noise(2, 256))))

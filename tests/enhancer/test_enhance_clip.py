@@ -195,7 +195,8 @@ WIDE = replace(QWEN3, decoder=replace(QWEN3.decoder, width=2688, vocabulary=8), 
 @pytest.mark.parametrize(
     ("name", "architecture"), [("wide", WIDE), ("cut", replace(WIDE, has_head=True, has_final_norm=False))]
 )
-def test_an_encoder_without_its_head_is_refused(load, engine, name, architecture):
+def test_an_encoder_without_its_head_is_refused(monkeypatch, load, engine, name, architecture):
+    monkeypatch.setitem(architecture.released_depths, WIDE.width, WIDE.decoder.depth)  # so it is no shard
     clip = load(name, engine, architecture)
     with pytest.raises(QwenBridgeError, match="output head"):
         clip_chat(clip, REQUEST)

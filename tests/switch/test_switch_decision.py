@@ -33,11 +33,14 @@ ARCHITECTURES = {
 FILES = {name: ModelFile(name, architecture) for name, architecture in ARCHITECTURES.items()} | {
     "flux1": ModelFile("flux1", problem="flux1 is a FLUX.1 model.", is_foreign=True),
     "cut": ModelFile("cut", problem="cut is cut off."),
+    "z in one": ModelFile("z in one", tiny.Z_IMAGE, parts={"text encoder": tiny.QWEN3, "VAE": FluxVae(16)}),
+    "z mixed up": ModelFile("z mixed up", tiny.Z_IMAGE, parts={"text encoder": tiny.QWEN3_VL, "VAE": FluxVae(4)}),
+    "qwen in one": ModelFile("qwen in one", tiny.QWEN_IMAGE_21, parts={"VAE": QwenImage21Vae()}),
 }
 OTHER_PACKS = {
     "Pipe": NodeType(("BASIC_PIPE",)),
     "Unpipe": NodeType(("MODEL", "CLIP", "VAE")),
-    "UnetLoaderGGUF": NodeType(("MODEL",)),
+    "AnotherPacksLoader": NodeType(("MODEL",)),
     "FaceDetailer": NodeType(("IMAGE",)),
 }
 
@@ -102,9 +105,16 @@ def test_the_stand_ins_keep_id_title_and_stock_values_and_take_the_settings(deci
 
 @pytest.mark.parametrize(
     ("name", "output", "node_type"),
-    [("hidream", 1, "QwenBridgeLoader"), ("z", None, "QwenBridgeModelLoader"), ("z", 1, "CheckpointLoaderSimple")],
+    [
+        ("hidream", 1, "QwenBridgeLoader"),
+        ("z", None, "QwenBridgeModelLoader"),
+        ("z", 1, "CheckpointLoaderSimple"),
+        ("z in one", 1, "QwenBridgeLoader"),
+        ("z mixed up", 1, "CheckpointLoaderSimple"),
+        ("z mixed up", None, "QwenBridgeModelLoader"),
+    ],
 )
-def test_a_checkpoint_moves_unless_it_must_give_an_encoder(decided, graph, name, output, node_type):
+def test_a_checkpoint_moves_unless_it_must_give_an_encoder_that_it_lacks(decided, graph, name, output, node_type):
     loader = graph.add("CheckpointLoaderSimple", ckpt_name=name)
     sampled(graph, loader[0], output and loader[output])
     assert decided(graph).graph[loader.id]["class_type"] == node_type
@@ -113,7 +123,28 @@ def test_a_checkpoint_moves_unless_it_must_give_an_encoder(decided, graph, name,
 def test_a_checkpoint_stays_for_a_loose_link_from_its_vae(decided, graph):
     loader = graph.add("CheckpointLoaderSimple", ckpt_name="z")
     graph.add("VAEDecode", samples=sampled(graph, loader[0]), vae=loader[2])
-    assert "from inside z" in decided(graph).verdicts[loader.id].text
+    assert "z holds no VAE" in decided(graph).verdicts[loader.id].text
+
+
+def test_an_all_in_one_file_is_judged_as_its_three_loaders_would_be(decided, graph):
+    saved, edged = (graph.add("CheckpointLoaderSimple", ckpt_name=name) for name in ("z in one", "qwen in one"))
+    graph.add("CLIPSave", clip=saved[1])
+    picture = graph.add("VAEDecode", samples=sampled(graph, edged[0]), vae=edged[2])
+    graph.add("PreviewImage", images=graph.add("Canny", image=picture[0])[0])
+    decision = decided(graph)
+    assert "CLIPSave (node 3) cannot reach" in decision.verdicts[saved.id].text
+    assert decision.graph[edged.id]["inputs"]["vae_channels"] == "rgb"
+
+
+def test_comfyui_ggufs_options_are_named_where_they_are_set(decided, graph):
+    options = {"dequant_dtype": "default", "patch_dtype": "default", "patch_on_device": False}
+    plain, tuned = (
+        graph.add("UnetLoaderGGUFAdvanced", unet_name="z", **options | changes)
+        for changes in ({}, {"patch_dtype": "float32", "patch_on_device": True})
+    )
+    verdicts = decided(graph).verdicts
+    assert (verdicts[plain.id].text, decided(graph).moved) == ("", [plain.id, tuned.id])
+    assert verdicts[tuned.id].text == "patch_dtype has no effect on MLX. patch_on_device has no effect on MLX."
 
 
 def test_a_shared_vae_does_not_move_alone(decided, graph):
@@ -251,10 +282,10 @@ def test_a_refusal_may_hold_for_one_input_or_spare_one_family(decided, graph):
         (["qwen"], "qwen3vl", "qwen_image", "qwen_image_21"),
         (["z", "klein"], "qwen3", "flux2", "flux2_klein"),
         (["z", "klein"], "qwen3", "wan", None),
-        (["gguf"], "qwen3", "flux2", "flux2_klein"),
+        (["unknown"], "qwen3", "flux2", "flux2_klein"),
         (["cut"], "qwen3", "lumina2", "z_image"),
-        (["gguf"], "qwen3", "ovis", None),
-        (["gguf"], "qwen3", "qwen_image", None),
+        (["unknown"], "qwen3", "ovis", None),
+        (["unknown"], "qwen3", "qwen_image", None),
         (["flux1"], "qwen3", "lumina2", None),
         (["wide klein"], "qwen3", "flux2", None),
         (["hidream"], "qwen3", "lumina2", None),
@@ -263,7 +294,7 @@ def test_a_refusal_may_hold_for_one_input_or_spare_one_family(decided, graph):
 def test_an_encoders_family_is_its_models_or_else_its_types(decided, graph, fed, name, clip_type, family):
     encoder = clip(graph, name, clip_type)
     for model in fed:
-        sampled(graph, (graph.add("UnetLoaderGGUF") if model == "gguf" else unet(graph, model))[0], encoder[0])
+        sampled(graph, (graph.add("AnotherPacksLoader") if model == "unknown" else unet(graph, model))[0], encoder[0])
     assert decided(graph).graph[encoder.id]["inputs"].get("family") == family
 
 
@@ -341,6 +372,7 @@ LOADERS = st.one_of(
     st.tuples(st.just("UNETLoader"), st.fixed_dictionaries({"unet_name": NAMES, "weight_dtype": st.just("default")})),
     st.tuples(st.just("CheckpointLoaderSimple"), st.fixed_dictionaries({"ckpt_name": NAMES})),
     st.tuples(st.just("CLIPLoader"), st.fixed_dictionaries({"clip_name": NAMES, "type": st.just("flux2")})),
+    st.tuples(st.just("UnetLoaderGGUF"), st.fixed_dictionaries({"unet_name": NAMES})),
     st.tuples(st.just("VAELoader"), st.fixed_dictionaries({"vae_name": NAMES})),
 )
 OTHERS = ("LoraLoader", "CLIPTextEncode", "KSampler", "VAEDecode", "PreviewAny", "ComfySwitchNode", "Unknown", "Canny")
