@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from bench.gguf_files import write_q4_k_m
+from bench.jobs import QWEN3_4B
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -162,17 +164,7 @@ def test_another_language_model_is_named(tmp_path):
         open_checkpoint(tmp_path / "llama.gguf")
 
 
-@pytest.mark.parametrize("architecture", [ZImage(), Flux2Klein(), QwenImage21()], ids=lambda each: each.family.name)
-def test_a_real_size_model_is_known_whatever_architecture_it_states(tmp_path, architecture):
-    writer, size = gguf.GGUFWriter(tmp_path / "hollow.gguf", "pig"), 0
-    for name, shape in architecture.shapes().items():
-        kind = gguf.GGMLQuantizationType["Q4_K" if len(shape) == 2 and gguf_files.fits("Q4_K", shape) else "F32"]
-        stored = gguf.quants.quant_shape_to_byte_shape(shape, kind)
-        writer.add_tensor_info(name, stored, np.dtype(np.uint8), int(np.prod(stored)), kind)
-        size += writer.ggml_pad(int(np.prod(stored)), 32)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.fout[0].truncate(writer.ggml_pad(writer.fout[0].tell(), 32) + size)
-    writer.close()
-    assert open_checkpoint(tmp_path / "hollow.gguf").architecture == architecture
+@pytest.mark.parametrize("architecture", [ZImage(), Flux2Klein(), QwenImage21(), QWEN3_4B], ids=lambda each: each.title)
+def test_a_real_size_model_is_known_by_its_tensors(tmp_path, architecture):
+    checkpoint = open_checkpoint(write_q4_k_m(architecture, tmp_path / "hollow.gguf"))
+    assert (checkpoint.architecture, checkpoint.unused) == (architecture, ())

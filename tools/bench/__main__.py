@@ -38,7 +38,7 @@ GROUPS = {
     "core": Group("seconds a step, against ComfyUI with each of its attentions", only_in_full=True),
     "encoder": Group("prompt to conditioning with Qwen3-4B: time and memory", needs_mflux=True),
     "memory": Group("peak memory from prompt to latent, against mflux", needs_mflux=True),
-    "loading": Group("memory for real-size files of Z-Image and Qwen-Image 2.1"),
+    "loading": Group("memory for real-size files of Z-Image and Qwen-Image 2.1, and a GGUF header's time"),
     "overhead": Group("what ComfyUI and the bridge add to a step"),
     "inputs": Group("importing the pack, tokenizing, patchifying"),
     "switch": Group("deciding which loaders of a queued graph move to MLX"),

@@ -6,20 +6,42 @@ import torch
 
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.loading.loaders import load
+from qwenbridge.models import open_checkpoint
 from qwenbridge.models.qwen_image_21_vae.tensors import QwenImage21Vae
 
-from . import jobs, measure, pipeline, synthetic
+from . import gguf_files, jobs, measure, pipeline, synthetic
 from .host import Setting, side_by_side
-from .rows import Row, row
+from .rows import Row, row, spread
 
 SPARE_GB = 1
 QWEN_LIMIT_GB = 8.5
+HEADER_LIMIT_SECONDS = 0.5
 
 
 def rows(setting: Setting) -> list[Row]:
     path = synthetic.write(jobs.Z_IMAGE.architecture, setting.model_file("diffusion_models", "z_image"))
     quantised = [("loading.z_image", path.name, bits) for bits in ("8bit", "4bit")]
-    return side_by_side(setting, ("loading.qwen_image_21",), *quantised)
+    measured = side_by_side(setting, ("loading.qwen_image_21",), *quantised, ("loading.z_image_gguf",))
+    return [*measured, gguf_header(setting)]
+
+
+def gguf_header(setting: Setting) -> Row:
+    path = gguf_files.write_q4_k_m(jobs.QWEN3_4B, setting.model_file("text_encoders", "qwen3").with_suffix(".gguf"))
+    seconds = spread([measure.seconds(lambda: open_checkpoint(path)) for _ in range(9)])
+    target = f"under {HEADER_LIMIT_SECONDS} s"
+    return row("loading.gguf_encoder_header", target, seconds["median"] < HEADER_LIMIT_SECONDS, seconds=seconds)
+
+
+def z_image_gguf(setting: Setting) -> Row:
+    path = setting.model_file("diffusion_models", "z_image").with_suffix(".gguf")
+    model = load(gguf_files.write_q4_k_m(jobs.Z_IMAGE.architecture, path).name, engine="mlx").model
+    before = measure.process_peak()
+    peak = measure.mlx_peak(lambda: comfy.model_management.load_models_gpu([model]))
+    weights, growth = mx.get_active_memory() / measure.GIGA, measure.process_peak() - before
+    figures = {"peak_gb": peak, "process_growth_gb": growth, "weights_gb": weights}
+    figures |= {"counted_gb": model.model_size() / measure.GIGA, "file_gb": path.stat().st_size / measure.GIGA}
+    target = f"at most the weights and {SPARE_GB} GB"
+    return row("loading.z_image_q4_k_m", target, max(peak, growth) <= weights + SPARE_GB, **figures)
 
 
 def z_image(setting: Setting, name: str, bits: str) -> Row:
