@@ -1,7 +1,7 @@
 // What each node has said in each job of this page. A job belongs to the tab that queued it, and a tab shows one job.
 //
 //   job:  { id, tab, graphId, status, isShown, nodes }     `status` is "queued", "running", "stopped" or "ended"
-//   node: { type, notices, verdict, isCached, reports, replies, isGrowing, isSaved, error }
+//   node: { type, notices, verdict, isCached, pictures, reports, replies, isGrowing, isSaved, error }
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
@@ -16,11 +16,13 @@ const AS_BEFORE = "To run a stock loader as ComfyUI would, choose Keep on torch 
 let jobs = JSON.parse(sessionStorage.getItem(STORAGE_KEY) ?? "[]");
 const queuedFrom = new Map(); // a graph's id to the tab in which Run was last pressed on it
 const toasted = new WeakMap(); // by tab: the warnings about loaders in subgraphs when Run was last pressed
+const listeners = new Map(); // by the type of a job's event
 let onChange;
 
 const isInSubgraph = (id) => id.includes(":"); // where nobody sees its panel, so what matters comes as a toast too
 const pathOf = (job) => job.tab?.path ?? job.path;
 const openTabs = () => app.extensionManager.workflow.openWorkflows;
+const get = async (route) => (await api.fetchApi(route)).json();
 
 function jobsOfActiveTab() {
   const tab = activeTab();
@@ -51,14 +53,18 @@ function addNotice(node, text, is_warning) {
 function absorb(node, ui) {
   if (!ui) return;
   // Other nodes have a `text` too, but only the pack sends the list of warnings.
-  for (const text of ui.qwenbridge_warnings ? ui.text : []) addNotice(node, text, ui.qwenbridge_warnings.includes(text));
+  const texts = ui.qwenbridge_warnings ? ui.text : [];
+  const heard = node.notices.splice(0); // these go last, as the page may have missed the first ones
+  for (const text of texts) addNotice(node, text, ui.qwenbridge_warnings.includes(text));
+  for (const { text, is_warning } of heard) addNotice(node, text, is_warning);
+  if (ui.qwenbridge_pictures) node.pictures = ui.qwenbridge_pictures;
   if (ui.qwenbridge_report) node.reports = ui.qwenbridge_report;
   if (ui.qwenbridge_stream) Object.assign(node, { replies: ui.qwenbridge_stream, isGrowing: false });
 }
 
 /** Ask what the job's cached nodes showed when they ran, and what the page missed while it was away. */
 async function recall(job) {
-  const records = await (await api.fetchApi(`/qwenbridge/jobs/${job.id}`)).json();
+  const records = await get(`/qwenbridge/jobs/${job.id}`);
   for (const [id, { prompt_id, ui }] of Object.entries(records)) {
     if (job.nodes[id] && (job.nodes[id].isCached || prompt_id === job.id)) absorb(job.nodes[id], ui);
   }
@@ -67,13 +73,14 @@ async function recall(job) {
 
 /** Handle an event if it is about one of this page's jobs. A job that says anything has started. */
 function onJob(type, handle) {
-  api.addEventListener(type, ({ detail }) => {
+  listeners.set(type, ({ detail }) => {
     const job = jobs.find(({ id }) => id === detail.prompt_id);
     if (!job) return;
     if (job.status === "queued" && type !== "qwenbridge.switch") show(Object.assign(job, { status: "running" }));
     handle?.(job, detail);
     onChange();
   });
+  api.addEventListener(type, listeners.get(type));
 }
 
 function onNode(type, handle) {
@@ -116,13 +123,25 @@ function onError(job, { node_id, node_type, exception_type, exception_message })
   job.nodes[node_id].error = exception_message.trim() + hint;
 }
 
-/** A job may end, or the server restart, while the page is not listening. */
+/** Whether a job that its tab queued later has started. */
+function isOvertaken(job) {
+  return jobs.slice(jobs.indexOf(job) + 1).some((later) => pathOf(later) === pathOf(job) && later.status !== "queued");
+}
+
+/** A job may start or end, or the server restart, while the page is not listening. */
 async function catchUp() {
-  const running = jobs.filter(({ status }) => status === "running");
-  if (!running.length) return;
-  const { queue_running: current } = await (await api.fetchApi("/queue")).json();
-  for (const job of running) {
-    if (job.status === "running" && !current.some(([, id]) => id === job.id)) job.status = "ended";
+  const unfinished = jobs.filter(({ status }) => status === "queued" || status === "running");
+  if (!unfinished.length) return;
+  const { queue_running: running, queue_pending: pending } = await get("/queue");
+  for (const job of unfinished.toReversed()) {
+    const isIn = (queue) => queue.some(([, id]) => id === job.id);
+    if (isIn(pending)) continue;
+    const events = isIn(running)
+      ? [["execution_start", { prompt_id: job.id }]]
+      : (await get(`/history/${job.id}`))[job.id]?.status.messages;
+    if (!events && job.status === "queued") jobs = jobs.filter((other) => other !== job); // refused, or taken off the queue
+    else if (!events || (!isIn(running) && isOvertaken(job))) job.status = "stopped";
+    else for (const [type, detail] of events) listeners.get(type)?.({ detail });
     await recall(job);
   }
 }

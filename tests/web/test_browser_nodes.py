@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from comfy_server import JobError
 from PIL import Image
 from playwright.sync_api import TimeoutError as PageTimeout
 from playwright.sync_api import expect
@@ -248,6 +249,22 @@ def test_two_tabs_of_one_workflow_keep_their_jobs_apart_across_a_reload(canvas, 
     for tab, text in ((-3, "the first tab"), (-2, "the second tab")):
         canvas.switch_tab(tab)
         expect_pieces(canvas, text)
+
+
+def test_a_job_that_fails_while_the_page_is_away_shows_its_error_afterwards(canvas, new_tab):
+    canvas.look("classic")
+    new_tab()
+    canvas.set(prompt="away " * 600, overflow="error")
+    with held_queue(canvas):
+        job = canvas.start()
+        canvas.switch_tab(0)  # which saves the tab's draft
+        canvas.page.goto("about:blank")
+    with pytest.raises(JobError):
+        canvas.server.wait(job)
+    canvas.reload()
+    canvas.switch_tab(-1)
+    expect_panel(canvas, "QwenBridgeEncode", "more than the 512")
+    expect_panel(canvas, "QwenBridgeInspect", "^Stopped.$")
 
 
 def test_a_running_job_shows_its_samplers_notices_and_its_cached_nodes_and_no_old_error(canvas, files, new_tab):
