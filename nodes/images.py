@@ -6,6 +6,8 @@ from comfy_api.latest import io, ui
 
 from ..encoders.clip_tokenizer import family_of
 from ..encoders.layout import Layout
+from ..encoders.prepared import References
+from ..encoders.reference_names import reference_name
 from ..encoders.reference_tensors import empty_latent, encode_references, previews
 from ..encoders.references import DEFAULT_RESOLUTION, reference_rule
 from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES
@@ -83,8 +85,20 @@ class Images(Node):
         )
         _mention_renumbering(connected)
         pictures = previews(references)
-        shown = [file for picture in pictures for file in ui.PreviewImage(picture).values]  # their sizes differ
-        return io.NodeOutput(references, empty_latent(references, batch_size), pictures, ui={"images": shown})
+        shown = [
+            {**ui.PreviewImage(picture).values[0], "caption": caption}
+            for picture, caption in zip(pictures, _captions(references), strict=True)
+        ]
+        # Not under "images": the page draws those on whichever tab is open, and API clients take them for results.
+        return io.NodeOutput(
+            references, empty_latent(references, batch_size), pictures, ui={"qwenbridge_pictures": shown}
+        )
+
+
+def _captions(references: References) -> list[str]:
+    family, count = FAMILIES[references.family], len(references.pictures) - references.has_layout
+    names = [reference_name(family, number, count) or f"Image {number}" for number in range(1, count + 1)]
+    return names + ["Layout"] * references.has_layout
 
 
 def _mention_renumbering(connected: dict[str, torch.Tensor]) -> None:

@@ -17,13 +17,15 @@ export class Panel {
   #height = TALLEST;
   #tallestSoFar = 0; // a node does not shrink again with its panel
   #margin;
+  #tallest;
   #content = element("div", "qwenbridge-content");
   #frame = element("div", "qwenbridge-panel", [this.#content]);
 
   /** With a `placeholder` the panel is always there. Without, it comes with the first thing to show, and fits it. */
-  constructor(node, { placeholder, margin = MARGIN } = {}) {
+  constructor(node, { placeholder, margin = MARGIN, tallest = TALLEST } = {}) {
     this.#node = node;
     this.#margin = margin;
+    this.#tallest = tallest;
     this.#placeholder = placeholder;
     // Tells Nodes 2.0 to leave the wheel to a panel that has been clicked.
     Object.assign(this.#frame, { tabIndex: 0 }).dataset.captureWheel = "true";
@@ -76,7 +78,7 @@ export class Panel {
 
   #fit() {
     const height = this.#content.offsetHeight; // 0 while off screen
-    if (height) this.#setHeight(this.#content.hasChildNodes() ? Math.min(height, TALLEST) : 0);
+    if (height) this.#setHeight(this.#content.hasChildNodes() ? Math.min(height, this.#tallest) : 0);
     this.#node.setDirtyCanvas(true, true);
   }
 

@@ -1,4 +1,4 @@
-// Shows on the active tab's nodes what its job has said: errors, notices, a prompt's tokens and the enhancer's text.
+// Shows on the active tab's nodes what its job has said: errors, notices, pictures, tokens and the enhancer's text.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
@@ -7,11 +7,12 @@ import { followJobs, forget, shownJob } from "./jobs.js";
 import { element, Panel } from "./panel.js";
 import { STOCK_LOADERS } from "./switch.js";
 import { isChangingTab, nodesById } from "./tabs.js";
-import { errorView, foldedView, noticeView, replyView, reportView, statusView } from "./views.js";
+import { errorView, foldedView, noticeView, picturesView, replyView, reportView, statusView } from "./views.js";
 
 const ENHANCE = "QwenBridgeEnhance";
 // These nodes exist to show something, so their panel is there from the start and takes the spare room.
 const DISPLAYS = {
+  QwenBridgeImages: { placeholder: "Run to see what the model gets.", size: [280, 560] },
   QwenBridgeInspect: { placeholder: "Run to see the tokens.", size: [560, 380] },
   [ENHANCE]: { placeholder: "Run to see the new prompt.", size: [360, 660] },
 };
@@ -36,9 +37,14 @@ function stateOf(job, id, node) {
   return { ...state, ...earlier, isKeeping: isKeeping(node) };
 }
 
-function noticeViews(node, { notices = [], verdict, error }) {
+/** Warnings come first, and pictures between them and the rest. */
+function noticeViews(node, { notices = [], pictures, verdict, error }) {
   const sorted = notices.toSorted((one, other) => other.is_warning - one.is_warning);
-  if (!STOCK_LOADERS.includes(node.comfyClass)) return sorted.map(noticeView);
+  if (!STOCK_LOADERS.includes(node.comfyClass)) {
+    const views = sorted.map(noticeView);
+    if (pictures) views.splice(notices.filter(({ is_warning }) => is_warning).length, 0, picturesView(pictures));
+    return views;
+  }
   if (error) return [];
   if (verdict?.is_warning) return [noticeView(verdict)];
   if (verdict?.text) sorted.push(verdict);
@@ -55,6 +61,11 @@ function replyViews(node, { replies = [], isGrowing, isEarlier, status }) {
   });
 }
 
+function panelOptions({ comfyClass }) {
+  if (STOCK_LOADERS.includes(comfyClass)) return { margin: 2 };
+  return comfyClass === "QwenBridgeSampler" ? { tallest: 300 } : {}; // its usual lines, and a warning or two
+}
+
 function draw(node, state) {
   const json = JSON.stringify(state);
   if (json === (drawn.get(node) ?? "{}")) return;
@@ -66,7 +77,7 @@ function draw(node, state) {
     ...replyViews(node, state),
   ];
   if (!views.length) return panels.get(node)?.clear(STATUSES[state.status]);
-  if (!panels.has(node)) panels.set(node, new Panel(node, STOCK_LOADERS.includes(node.comfyClass) ? { margin: 2 } : {}));
+  if (!panels.has(node)) panels.set(node, new Panel(node, panelOptions(node)));
   const whileGrowing = state.notices?.some(({ is_warning }) => is_warning) ? "stay" : "end";
   panels.get(node).show(views, state.isGrowing && state.status === "running" ? whileGrowing : "top");
 }

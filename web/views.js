@@ -1,5 +1,6 @@
 // What a panel can show. The inspector's report is laid out in encoders/report.py.
 
+import { api } from "../../scripts/api.js";
 import { element } from "./panel.js";
 
 const ROLES = { template: "template", prompt: "your prompt", image: "image" };
@@ -23,6 +24,15 @@ export const errorView = (message) => paragraph("qwenbridge-error", message.trim
 export function replyView({ prompt, reasoning }) {
   const thought = reasoning ? [paragraph("qwenbridge-reasoning qwenbridge-quiet", reasoning)] : [];
   return element("div", "qwenbridge-reply", [...thought, paragraph("qwenbridge-generated", prompt)]);
+}
+
+export const picturesView = (pictures) => element("div", "qwenbridge-pictures", pictures.map(pictureView));
+
+function pictureView({ caption, filename, subfolder, type }) {
+  const href = api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`);
+  const image = Object.assign(element("img"), { src: href, alt: "Run to see it again.", draggable: false });
+  const link = Object.assign(element("a", "", [image]), { href, target: "_blank", title: "Open at full size" });
+  return element("figure", "", [link, element("figcaption", "", [caption])]);
 }
 
 export const reportView = ({ entries }) => element("div", "qwenbridge-report", entries.map(entryView));

@@ -39,11 +39,16 @@ def previewed(graph, images):
     preview = graph.add("PreviewImage", images=images[2])
     outputs = graph.run()
     connected, on_the_node = (
-        [np.array(Image.open(graph.server.saved_file(entry))) for entry in outputs[node.id]["images"]]
-        for node in (preview, images)
+        [np.array(Image.open(graph.server.saved_file(entry))) for entry in entries]
+        for entries in (outputs[preview.id]["images"], outputs[images.id]["qwenbridge_pictures"])
     )
+    assert "images" not in outputs[images.id], "A client would take them for results."
     assert_same_pictures(on_the_node, connected)
     return connected
+
+
+def captions(graph, images):
+    return [entry["caption"] for entry in graph.outputs[images.id]["qwenbridge_pictures"]]
 
 
 def assert_same_pictures(actual, expected):
@@ -83,8 +88,10 @@ def test_a_grey_batch_and_an_rgba_image_give_canvas_previews_and_costs(server, f
 def test_sixteen_images_keep_their_order(server, files):
     shades = [np.full((1, 1, 3), 10 * number, np.uint8) for number in range(16)]
     graph, loader = start(server, files, "qwen_image_21")
-    shown = previewed(graph, images_node(graph, loader[1], shades, loader[2], resolution=0))
+    images = images_node(graph, loader[1], shades, loader[2], resolution=0)
+    shown = previewed(graph, images)
     assert_same_pictures(shown, [np.broadcast_to(shade, (32, 32, 3)) for shade in shades])
+    assert captions(graph, images) == [f"<image{number}>" for number in range(1, 17)]
 
 
 def test_a_layout_is_shown_and_drawn(server):
@@ -94,8 +101,9 @@ def test_a_layout_is_shown_and_drawn(server):
     images = images_node(graph, clip, pictures, width=256, height=256, layout=layout[0])
     expected = prepare_references("hidream_o1", pictures, width=256, height=256, layout=parse_layout(TWO_BOXES))
     assert_same_pictures(previewed(graph, images), expected.pictures)
-    assert "Box 2: left 0.5, right 0.95, top 0.05, bottom 0.95." in graph.shown(layout)
+    assert "Box 2, in fractions: left 0.5, right 0.95, top 0.05, bottom 0.95." in graph.shown(layout)
     assert "Layout: seen at 128 x 128" in graph.shown(images)
+    assert captions(graph, images) == ["Image 1", "Image 2", "Layout"]
 
 
 def test_a_bypassed_input_renumbers_the_rest_and_the_prompt_that_names_the_last_is_warned_of(server, files):

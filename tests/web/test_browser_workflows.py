@@ -107,19 +107,14 @@ def test_a_dropped_workflow_is_its_definition_runs_and_stays_tidy(canvas, server
     run_with_tiny_files(canvas, files)
     expect(canvas.shown("p").first).to_be_visible()
     # The Images node shows each of its inputs but the CLIP and the VAE: the pictures and the layout.
-    images = {number: node for node, number in workflow.ids.items() if node.type == "QwenBridgeImages"}
-    counts = {number: len(node.inputs.keys() - {"clip", "vae", "resolution"}) for number, node in images.items()}
-    for drawn in counts.items():
-        canvas.page.wait_for_function("([id, count]) => app.graph.getNodeById(id).imgs?.length === count", arg=drawn)
-    assert_tidy(canvas)
-    canvas.look("Nodes 2.0")
-    expect(canvas.page.locator(".lg-node")).to_have_count(len(workflow.ids) + 1)
-    for number, count in counts.items():
-        expect(canvas.page.locator(f'.lg-node[data-node-id="{number}"] img:visible')).to_have_count(count)
-        canvas.page.locator(f'.lg-node[data-node-id="{number}"] img').evaluate_all(
-            "images => Promise.all(images.map(image => image.decode()))"
-        )
-    assert_tidy(canvas)
+    images = (node for node in workflow.ids if node.type == "QwenBridgeImages")
+    count = sum(len(node.inputs.keys() - {"clip", "vae", "resolution"}) for node in images)
+    for renderer in RENDERERS:
+        canvas.look(renderer)
+        expect(canvas.page.locator(".lg-node")).to_have_count(len(workflow.ids) + 1 if RENDERERS[renderer] else 0)
+        expect(canvas.shown("figure img")).to_have_count(count)
+        canvas.shown("figure img").evaluate_all("images => Promise.all(images.map(image => image.decode()))")
+        assert_tidy(canvas)
 
 
 @pytest.mark.parametrize("renderer", RENDERERS)

@@ -35,7 +35,10 @@ def run(server, files):
         return {
             nodes[number]["class_type"]: (
                 "\n".join(output.get("text", ())),
-                [np.array(Image.open(server.saved_file(file))) for file in output.get("images", ())],
+                [
+                    np.array(Image.open(server.saved_file(file)))
+                    for file in output.get("images") or output.get("qwenbridge_pictures", ())
+                ],
             )
             for number, output in server.run(nodes).items()
         }

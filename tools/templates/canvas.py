@@ -28,7 +28,7 @@ SIZES = {
     "QwenBridgeLora": (280, 260),
     "QwenBridgeEncode": (290, 380),
     "QwenBridgeEnhance": (300, 780),
-    "QwenBridgeImages": (280, 670),
+    "QwenBridgeImages": (280, 560),
     "QwenBridgeLayout": (280, 200),
     "QwenBridgeSampler": (280, 670),
     "QwenBridgePaste": (260, 220),

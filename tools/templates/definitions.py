@@ -218,7 +218,8 @@ def enhance(model: Model) -> Workflow:
     sampler = _sampler(loader[0], text, canvas[0])
     advice = (
         "Type a short idea and press Run. The model's own text encoder writes it out as a full prompt, so there "
-        "is no other model to download. For another wording, change the seed of QwenBridge Enhance."
+        "is no other model to download. For another wording, change the seed of QwenBridge Enhance. "
+        "To edit the text or to go on using it, press Keep."
     )
     columns = [loader], [enhancer], [text, canvas], [sampler], _saving(sampler, loader)
     return model.workflow("enhance and generate", "grow", advice, *columns)
