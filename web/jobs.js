@@ -39,10 +39,21 @@ export function forget(nodeId) {
   }
 }
 
+/** A file that is opened again replaces the graph in its tab. No job so far is about that graph. */
+export function forgetActiveTab() {
+  const own = jobsOfActiveTab();
+  jobs = jobs.filter((job) => !own.includes(job));
+}
+
+/** A saved workflow gets the same tab when it is next opened, but without the edits that its jobs ran with. */
+export function forgetClosedTabs() {
+  jobs = jobs.filter(({ tab }) => !tab || openTabs().includes(tab));
+}
+
 /** Make `job` the one that its tab shows, and drop those that no tab can show again. */
 function show(job) {
   for (const other of jobs) if (pathOf(other) === pathOf(job)) other.isShown = other === job;
-  jobs = jobs.filter(({ tab, isShown, status }) => (isShown || status === "queued") && (!tab || openTabs().includes(tab)));
+  jobs = jobs.filter(({ isShown, status }) => isShown || status === "queued");
 }
 
 function addNotice(node, text, is_warning) {

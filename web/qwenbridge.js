@@ -3,10 +3,10 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { buttonsView, isKeeping, savedReplies, saveReplies } from "./enhance.js";
-import { followJobs, forget, shownJob } from "./jobs.js";
+import { followJobs, forget, forgetActiveTab, forgetClosedTabs, shownJob } from "./jobs.js";
 import { element, Panel } from "./panel.js";
 import { STOCK_LOADERS } from "./switch.js";
-import { isChangingTab, nodesById } from "./tabs.js";
+import { activeTab, isChangingTab, isUndoing, nodesById } from "./tabs.js";
 import { errorView, foldedView, noticeView, picturesView, replyView, reportView, statusView } from "./views.js";
 
 const ENHANCE = "QwenBridgeEnhance";
@@ -21,6 +21,7 @@ const STATUSES = { running: "Running…", stopped: "Stopped." };
 const panels = new WeakMap(); // by node
 const drawn = new WeakMap(); // by node: its state as JSON. To draw it again would lose the user's place and selection
 let retry;
+let loadedFrom; // the tab that was active as a graph was loaded. If it still is afterwards, its graph was replaced
 
 /** What `job` has said of a node, unless that is now bypassed or muted, or another kind of node has its id. */
 function saidOf(job, id, node) {
@@ -86,6 +87,8 @@ function draw(node, state) {
 function refresh() {
   clearTimeout(retry);
   if (isChangingTab()) return void (retry = setTimeout(refresh, 20));
+  if (loadedFrom === activeTab()) forgetActiveTab();
+  loadedFrom = undefined;
   const [job, states] = [shownJob(), new Map()];
   for (const [id, node] of nodesById()) {
     const said = saidOf(job, id, node);
@@ -123,6 +126,10 @@ app.registerExtension({
     node.setSize(display.size);
   },
 
-  // The tab is not the active one yet.
-  afterConfigureGraph: () => void setTimeout(refresh),
+  // The graph's tab is not the active one yet.
+  afterConfigureGraph() {
+    forgetClosedTabs();
+    loadedFrom = isUndoing() ? undefined : activeTab();
+    setTimeout(refresh);
+  },
 });

@@ -7,6 +7,9 @@ export const activeTab = () => app.extensionManager.workflow.activeWorkflow;
 /** While this holds, the canvas may have one tab's nodes although another is still the active one. */
 export const isChangingTab = () => Boolean(activeTab()?.changeTracker?.constructor.isLoadingGraph);
 
+/** Undo and Redo load a whole graph, as opening a file does. */
+export const isUndoing = () => Boolean(activeTab()?.changeTracker?._restoringState);
+
 /** Makes a change by script count as an edit, which can be undone and outlasts a reload. */
 export const recordEdit = () => activeTab().changeTracker.captureCanvasState();
 

@@ -415,6 +415,13 @@ def test_a_picture_carries_its_enhanced_prompt_and_is_made_again_without_a_chat_
     expect_text("a green square on white")
     canvas.shown("button").get_by_text("Stop keeping").click()
     assert canvas.prompt()["2"]["inputs"]["kept_prompt"] == ""
+    with canvas.loading():
+        page.locator("#graph-canvas").press("Control+z")
+    expect_panel(canvas, "QwenBridgeEnhance", "^kept_prompt goes on")
+
+    canvas.drop(picture)  # ComfyUI opens it in the tab that it already has
+    expect_text(text)
+    assert panel_of(canvas, "QwenBridgeSampler") == []
 
 
 def test_an_unused_llm_name_is_said_first_and_cancel_leaves_the_text_to_keep(canvas, files, models, new_tab):
