@@ -32,7 +32,7 @@ function pictureView({ caption, filename, subfolder, type }) {
   const href = api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`);
   const image = Object.assign(element("img"), { src: href, alt: "Run to see it again.", draggable: false });
   const link = Object.assign(element("a", "", [image]), { href, target: "_blank", title: "Open at full size" });
-  return element("figure", "", [link, element("figcaption", "", [caption])]);
+  return element("figure", "", [element("figcaption", "", [caption]), link]);
 }
 
 export const reportView = ({ entries }) => element("div", "qwenbridge-report", entries.map(entryView));
