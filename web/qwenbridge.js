@@ -1,17 +1,18 @@
-// Shows on the active tab's nodes what its job has said: errors, notices, a prompt's tokens and the enhancer's text.
+// Shows on the active tab's nodes what its job has said: errors, notices, pictures, tokens and the enhancer's text.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { buttonsView, isKeeping, savedReplies, saveReplies } from "./enhance.js";
-import { followJobs, forget, shownJob } from "./jobs.js";
+import { followJobs, forget, forgetActiveTab, forgetClosedTabs, shownJob } from "./jobs.js";
 import { element, Panel } from "./panel.js";
 import { STOCK_LOADERS } from "./switch.js";
-import { isChangingTab, nodesById } from "./tabs.js";
-import { errorView, foldedView, noticeView, replyView, reportView, statusView } from "./views.js";
+import { activeTab, isChangingTab, isUndoing, nodesById } from "./tabs.js";
+import { errorView, foldedView, noticeView, picturesView, replyView, reportView, statusView } from "./views.js";
 
 const ENHANCE = "QwenBridgeEnhance";
 // These nodes exist to show something, so their panel is there from the start and takes the spare room.
 const DISPLAYS = {
+  QwenBridgeImages: { placeholder: "Run to see what the model gets.", size: [280, 560] },
   QwenBridgeInspect: { placeholder: "Run to see the tokens.", size: [560, 380] },
   [ENHANCE]: { placeholder: "Run to see the new prompt.", size: [360, 660] },
 };
@@ -20,6 +21,7 @@ const STATUSES = { running: "Running…", stopped: "Stopped." };
 const panels = new WeakMap(); // by node
 const drawn = new WeakMap(); // by node: its state as JSON. To draw it again would lose the user's place and selection
 let retry;
+let loadedFrom; // the tab that was active as a graph was loaded. If it still is afterwards, its graph was replaced
 
 /** What `job` has said of a node, unless that is now bypassed or muted, or another kind of node has its id. */
 function saidOf(job, id, node) {
@@ -36,9 +38,14 @@ function stateOf(job, id, node) {
   return { ...state, ...earlier, isKeeping: isKeeping(node) };
 }
 
-function noticeViews(node, { notices = [], verdict, error }) {
+/** Warnings come first, and pictures between them and the rest. */
+function noticeViews(node, { notices = [], pictures, verdict, error }) {
   const sorted = notices.toSorted((one, other) => other.is_warning - one.is_warning);
-  if (!STOCK_LOADERS.includes(node.comfyClass)) return sorted.map(noticeView);
+  if (!STOCK_LOADERS.includes(node.comfyClass)) {
+    const views = sorted.map(noticeView);
+    if (pictures) views.splice(notices.filter(({ is_warning }) => is_warning).length, 0, picturesView(pictures));
+    return views;
+  }
   if (error) return [];
   if (verdict?.is_warning) return [noticeView(verdict)];
   if (verdict?.text) sorted.push(verdict);
@@ -55,6 +62,11 @@ function replyViews(node, { replies = [], isGrowing, isEarlier, status }) {
   });
 }
 
+function panelOptions({ comfyClass }) {
+  if (STOCK_LOADERS.includes(comfyClass)) return { margin: 2 };
+  return comfyClass === "QwenBridgeSampler" ? { tallest: 300 } : {}; // its usual lines, and a warning or two
+}
+
 function draw(node, state) {
   const json = JSON.stringify(state);
   if (json === (drawn.get(node) ?? "{}")) return;
@@ -66,7 +78,7 @@ function draw(node, state) {
     ...replyViews(node, state),
   ];
   if (!views.length) return panels.get(node)?.clear(STATUSES[state.status]);
-  if (!panels.has(node)) panels.set(node, new Panel(node, STOCK_LOADERS.includes(node.comfyClass) ? { margin: 2 } : {}));
+  if (!panels.has(node)) panels.set(node, new Panel(node, panelOptions(node)));
   const whileGrowing = state.notices?.some(({ is_warning }) => is_warning) ? "stay" : "end";
   panels.get(node).show(views, state.isGrowing && state.status === "running" ? whileGrowing : "top");
 }
@@ -75,6 +87,8 @@ function draw(node, state) {
 function refresh() {
   clearTimeout(retry);
   if (isChangingTab()) return void (retry = setTimeout(refresh, 20));
+  if (loadedFrom === activeTab()) forgetActiveTab();
+  loadedFrom = undefined;
   const [job, states] = [shownJob(), new Map()];
   for (const [id, node] of nodesById()) {
     const said = saidOf(job, id, node);
@@ -112,6 +126,10 @@ app.registerExtension({
     node.setSize(display.size);
   },
 
-  // The tab is not the active one yet.
-  afterConfigureGraph: () => void setTimeout(refresh),
+  // The graph's tab is not the active one yet.
+  afterConfigureGraph() {
+    forgetClosedTabs();
+    loadedFrom = isUndoing() ? undefined : activeTab();
+    setTimeout(refresh);
+  },
 });
