@@ -85,7 +85,7 @@ def _guarded_run(
     origin.bridge.prepare(conds, origin, *size)
     _mention_other_size(family, typed_size() or guider.model_patcher.get_attachment(_SIZE_KEY) or size, size)
     if denoise_mask is not None:
-        _mention_empty_masks(denoise_mask)
+        _mention_empty_masks(family, denoise_mask)
 
     host.forget_prompts(guider.model_patcher.model)  # a LoRA may have changed the weights since
     try:
@@ -124,11 +124,13 @@ def _mention_other_size(family: Family, asked: tuple[int, int], drawn: tuple[int
     warn(f"The picture will be {drawn[0]} x {drawn[1]}, not {asked[0]} x {asked[1]}. {cause}")
 
 
-def _mention_empty_masks(masks: torch.Tensor) -> None:
+def _mention_empty_masks(family: Family, masks: torch.Tensor) -> None:
+    """ComfyUI has shrunk them to the latent's size by now."""
     empty = [str(number) for number, mask in enumerate(masks, 1) if not mask.any()]
     if empty:
         which = "" if len(empty) == len(masks) else f" for picture {', '.join(empty)} of the batch"
+        thin = f" If you did paint, use a wider brush: a stroke under {family.latent_scale} pixels wide can be lost."
         warn(
             f"The noise mask is empty{which}, so nothing is redrawn. Paint the part to change in the mask "
-            "editor of Load Image, or remove the node that sets the mask."
+            f"editor of Load Image, or remove the node that sets the mask.{thin if family.latent_scale > 1 else ''}"
         )

@@ -5,11 +5,10 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { toast } from "./switch.js";
+import { MODEL_LOADERS, toast } from "./switch.js";
 import { activeTab } from "./tabs.js";
 
 const STORAGE_KEY = "QwenBridge.Jobs";
-const MODEL_LOADERS = ["UNETLoader", "CheckpointLoaderSimple"];
 const AS_BEFORE = "To run a stock loader as ComfyUI would, choose Keep on torch in its menu.";
 
 // After a reload, a job has its tab's `path` until that tab is next opened.

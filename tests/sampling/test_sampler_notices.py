@@ -210,6 +210,13 @@ def test_an_empty_noise_mask_is_mentioned(loaded, engine, run, painted, told):
     assert told in warned if told else "mask" not in warned
 
 
+def test_a_stroke_that_is_lost_between_the_latents_cells_is_explained(loaded):
+    mask = torch.zeros(1, 1, 64, 64)
+    mask[..., :2, :] = 1
+    warned = calls.warned(our_sample, *loaded("flux2_klein", "mlx"), calls.empty_latent() | {"noise_mask": mask})
+    assert "use a wider brush: a stroke under 16 pixels wide" in warned
+
+
 # LoRAs
 
 

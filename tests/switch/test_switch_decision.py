@@ -1,9 +1,11 @@
 """Which loaders of a graph move to MLX. Nothing runs here: the decision is a pure function."""
 
 import copy
+import re
 from dataclasses import replace
 
 import pytest
+from comfy_server import REPOSITORY
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -145,6 +147,11 @@ def test_comfyui_ggufs_options_are_named_where_they_are_set(decided, graph):
     verdicts = decided(graph).verdicts
     assert (verdicts[plain.id].text, decided(graph).moved) == ("", [plain.id, tuned.id])
     assert verdicts[tuned.id].text == "patch_dtype has no effect on MLX. patch_on_device has no effect on MLX."
+
+
+def test_the_canvas_knows_the_same_loaders():
+    lists = re.findall(r"_LOADERS = \[(.*)\]", (REPOSITORY / "web" / "switch.js").read_text())
+    assert {*re.findall(r'"(\w+)"', " ".join(lists))} == {*STOCK_LOADERS}
 
 
 def test_a_shared_vae_does_not_move_alone(decided, graph):
