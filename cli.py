@@ -15,7 +15,8 @@ from . import notices
 from .checkpoints.architecture import Denoiser, Vae
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.integrity import doubts
-from .checkpoints.memory import QUANTIZE_BITS, Plan, decoding_bytes, gigabytes, weight_bytes, working_bytes
+from .checkpoints.memory import QUANTIZE_BITS, Plan, decoding_bytes, gigabytes, weight_bytes
+from .checkpoints.memory_plan import usual_work
 from .checkpoints.shards import plain_stem, set_name
 from .encoders.prompt import PromptTokenizer
 from .errors import QwenBridgeError
@@ -86,8 +87,7 @@ def _describe_weights(checkpoint: Checkpoint[Any]) -> None:
         print(f"  quantize={choice}  {gigabytes(weight_bytes(checkpoint, Plan(quantize=choice))):>8}")
     if isinstance(architecture, Denoiser):
         width, height = architecture.family.trained_sizes[0]
-        working = working_bytes(architecture, Plan(), width * height // architecture.family.token_side**2)
-        working += decoding_bytes(checkpoint, Plan())
+        working = sum(usual_work(architecture, Plan())) + decoding_bytes(checkpoint, Plan())
         print(f"A step at {width} x {height} takes about {gigabytes(working)} more.")
 
 

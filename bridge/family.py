@@ -25,6 +25,7 @@ Options = Mapping[str, Any]  # ComfyUI's `transformer_options`
 class Footprint(NamedTuple):
     tokens: int  # in the longest pass through the blocks
     cached_values: int  # numbers kept from step to step
+    patches: int = 0  # the most that the model's own vision tower sees at once
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Bridge(ABC):
         return cond["cross_attn"].shape[1], cells * self.family.latent_scale**2 // self.family.token_side**2
 
     def footprint(self, architecture: Any, conds: Sequence[Cond], target: int, options: Options) -> Footprint:
-        """What a run over `target` tokens needs beside the weights."""
+        """What a run over `target` tokens needs beside the weights. Each of `conds` has one picture's references."""
         counts = [self.tokens(cond) for cond in conds]
         cached = sum(architecture.cached_values(*count) for count in counts)
         return Footprint(target + max(map(sum, counts), default=0), cached)

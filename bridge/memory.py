@@ -1,152 +1,156 @@
-"""The memory policy of `checkpoints/memory_plan.py`, applied to this machine.
+"""The memory policy of `checkpoints/memory_plan.py`, applied to this machine. Sampling is in `on_mlx/admission.py`.
 
-Sampling, encoding or generation that cannot fit is refused before it starts, because Metal aborts all of ComfyUI when
-memory runs out. A VAE only tells ComfyUI what it needs.
+What cannot fit even with every block streamed is refused before it starts, because Metal aborts all of ComfyUI when
+memory runs out.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 
 from .. import host
-from ..checkpoints.memory import Plan, decoding_bytes, encoding_bytes, gigabytes, working_bytes
-from ..checkpoints.memory_plan import Job, fitting_plan, plan_memory
+from ..checkpoints.memory import QUANTIZE_BITS, Plan, encoding_bytes, generation_cache_bytes, gigabytes
+from ..checkpoints.memory_plan import Job, Work, fitting_setting, plan_memory, usual_work
 from ..errors import IN_THE_LOADER, QwenBridgeError
 from ..notices import notify, warn
 from . import machine
-from .family import Bridge, Cond, Options
-from .on_mlx.module import MlxModule
-from .on_mlx.patcher import MlxPatcher
+from .on_mlx.module import MlxModule, module_of
 
 
-def choose_plan(job: Job, quantize: str, precision: str) -> Plan:
-    """Decide what `auto` means on this machine, and say so."""
-    budget = machine.memory_budget()
-    plan = plan_memory(job, quantize, precision, budget)
-    checkpoint, size = job.checkpoint, gigabytes(job.weight_bytes(plan))
-    if job.may_stream:
+def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], Work] | None = None) -> Plan:
+    """Decide what `auto` means on this machine, and say so. By default the `work` is a picture of the usual size."""
+    budget, checkpoint = machine.memory_budget(), job.checkpoint
+    plan = plan_memory(job, quantize, precision, budget, work or partial(usual_work, checkpoint.architecture))
+    if not job.repeats:
         form = "as stored" if plan.quantize == "none" else f"at most {plan.quantize}"
+        size = gigabytes(job.weight_bytes(replace(plan, streamed=frozenset())))
         stay = "read layer by layer for each prompt" if plan.streamed else "kept in memory while there is room"
         notify(f"{checkpoint.name}: {form}, computed in {plan.precision}, {size}, {stay}.")
         return plan
 
-    remark, room = "", f"{gigabytes(budget)}, of which {gigabytes(job.reserve)} is kept for the work"
-    if quantize == "auto" and job.need(plan) > budget:
-        remark = f" Even that is tight in {room}."
-    elif quantize == "auto" and plan.quantize != "none":
-        remark = f" quantize=auto chose this to fit in {room}."
     narrowed = [
         stored for name, parts in checkpoint.tensors.items() for stored in parts if plan.narrowed_bits(name, stored)
     ]
-    if any(not stored.format.is_dense for stored in narrowed):
-        remark += " The file is already quantised, so it loses precision a second time."
     form = f"quantised to {plan.quantize}" if narrowed else f"as stored ({', '.join(checkpoint.formats())})"
-    notify(f"{checkpoint.name}: {form}, computed in {plan.precision}, {size}.{remark}")
+    remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {kept_and_streamed(job, plan)}."]
+    if quantize == "auto" and narrowed:
+        remarks.append(f"quantize=auto chose this to fit in {gigabytes(budget)}.")
+    if any(not stored.format.is_dense for stored in narrowed):
+        remarks.append("The file is already quantised, so it loses precision a second time.")
+    if plan.streamed:
+        remarks.append("Streaming changes the speed, and not the result.")
+    notify(" ".join(remarks))
     return plan
 
 
-def admit_sampling(
-    patcher: MlxPatcher, bridge: Bridge, conds: Sequence[Cond], size: tuple[int, int], options: dict[str, Any]
-) -> int:
-    """Make room for a picture of this size and return the bytes that it needs beside the weights, or refuse it.
-
-    Where it fits only without the model's cache, the run's `options` are changed to turn that off.
-    """
-    module, patches, (width, height) = patcher.module, patcher.engine_patches(), size
-    architecture, plan = module.checkpoint.architecture, module.plan
-    weights, room = module.bytes_with(patches, plan), machine.memory_budget()
-    uncached = {**options, **bridge.without_cache()}
-
-    def need(plan: Plan, options: Options, shrink: float = 1) -> int:
-        target = round(width * height * shrink**2 / bridge.family.token_side**2)
-        footprint = bridge.footprint(architecture, conds, target, options)
-        work = working_bytes(architecture, plan, *footprint) + decoding_bytes(module.checkpoint, plan)
-        return module.bytes_with(patches, plan) + work
-
-    if need(plan, uncached) <= room < need(plan, options):
-        faster = _fitting_setting(plan, lambda other: need(other, options)) or "Fewer references are faster."
-        warn(f"There is no room to keep the work on prompt and references, so each step repeats it. {faster}")
-        options.update(uncached)
-    if (needed := need(plan, options)) <= room:
-        make_room(needed, patcher.model)
-        return needed - weights
-
-    remedy = _fitting_setting(plan, lambda other: need(other, uncached))
-    shrink = next((eighths / 8 for eighths in range(7, 1, -1) if need(plan, uncached, eighths / 8) <= room), None)
-    if remedy is None and shrink is not None:
-        smaller = " x ".join(str(max(32, int(side * shrink) // 32 * 32)) for side in size)
-        remedy = f"A picture of {smaller} fits."
-    if remedy is None:
-        least = module.bytes_with(patches, Plan("bfloat16", "4bit"))
-        remedy = (
-            f"With quantize set to 4bit in bfloat16 the weights take {gigabytes(least)}. Use that with fewer "
-            "references or a lower resolution for them, a smaller picture or no LoRA, or use a smaller model."
-        )
-    raise QwenBridgeError(
-        f"This job needs about {gigabytes(need(plan, uncached))} ({gigabytes(weights)} of weights, the rest for "
-        f"{width} x {height} and its prompts), and the machine has room for {gigabytes(room)}. {remedy}"
-    )
+def kept_and_streamed(job: Job, plan: Plan) -> str:
+    kept = gigabytes(job.weight_bytes(plan))
+    streamed = f"{gigabytes(job.streamed_bytes(plan))} streamed from the disk"
+    return f"{kept} kept in memory and {streamed}" if plan.streamed else f"{kept}, all kept in memory"
 
 
-def admit_encoding(encoder: MlxModule, tokens: int, patches: int) -> None:
-    """Make room for a prompt whose images come to so many `patches`, or refuse it."""
-    work = encoding_bytes(encoder.checkpoint, encoder.plan, tokens, patches)
-    need, room = encoder.bytes_with(encoder.patches, encoder.plan) + work, machine.memory_budget()
-    if need > room:
+def against_streaming(job: Job, plan: Plan, work: Work) -> str:
+    """The setting or the command that would leave nothing to read at each step, or else less."""
+    narrower = [replace(plan, quantize=choice, streamed=frozenset()) for choice in QUANTIZE_BITS]
+    whole = next((each for each in narrower if job.need(each, work) <= machine.memory_budget()), None)
+    narrowest = narrower[-1]
+    if whole is None and job.weight_bytes(narrowest) == job.weight_bytes(narrower[0]):
+        return "A faster disk or a smaller model would help."
+    command = f'qwenbridge quantize "{job.checkpoint.path}" --bits {QUANTIZE_BITS[(whole or narrowest).quantize]}'
+    if whole is None:
+        return f"For a file with less to read, at some cost in detail, run: {command}"
+    setting = f"To keep it all in memory, set quantize to {whole.quantize} {IN_THE_LOADER}"
+    return f"{setting}." if whole.quantize == "none" else f"{setting}, or make such a file with: {command}"
+
+
+def admit_encoding(encoder: MlxModule, tokens: int, patches: int) -> int:
+    """Make room for a prompt whose images come to so many `patches`, or refuse it. Returns MLX's limit."""
+    job, room = encoder.job_with(encoder.patches), machine.memory_budget()
+    work = Work(encoding_bytes(job.checkpoint, encoder.plan, tokens, patches))
+    plans = encoder.chosen_plan, job.all_streamed(encoder.chosen_plan)
+    if (plan := next((each for each in plans if job.need(each, work) <= room), None)) is None:
         remedy = "Use fewer references or a lower resolution for them" if patches else "Shorten the prompt"
         raise QwenBridgeError(
-            f"Encoding {tokens:,} tokens needs about {gigabytes(need)}, and the machine has room for "
-            f"{gigabytes(room)}. {remedy}."
+            f"Encoding {tokens:,} tokens needs about {gigabytes(job.need(plans[-1], work))}, and the machine has "
+            f"room for {gigabytes(room)}. {remedy}."
         )
-    make_room(need, encoder)
+    encoder.resident.follow(plan)
+    encoder.forget_results_over(work.passing if patches else room - job.need(plan, work))
+    make_room(job.need(plan, work) + (0 if patches else encoder.engine_model.memo.nbytes), encoder)
+    return mlx_limit(work)
 
 
-def admit_generation(encoder: MlxModule, quantize: str, tokens: int) -> Plan:
-    """Make room for every layer at once, as each new token passes through them all, and say how to hold them."""
-    job, plan = Job.generation(encoder.checkpoint), encoder.plan
-    cache_values = job.checkpoint.architecture.decoder.cache_values(tokens)
+def admit_generation(
+    encoder: MlxModule, quantize: str, prompt: int, patches: int, reply: int
+) -> tuple[Job, Plan] | None:
+    """Make room for a prompt and a reply of so many tokens. Each new token passes through every layer.
 
-    def need(plan: Plan) -> int:
-        return job.weight_bytes(plan) + decoding_bytes(job.checkpoint, plan) + cache_values * plan.activation_size
+    Returns how to hold a model for that, or None if the encoder holds its layers as it is.
+    """
+    job = replace(Job.generation(encoder.checkpoint), patched=encoder.patches.added)
+    plan, room = encoder.chosen_plan, machine.memory_budget()
 
-    least = need(replace(plan, quantize="4bit") if plan.streamed and quantize == "auto" else plan)
-    if least > (room := machine.memory_budget()):
-        remedy = _fitting_setting(plan, need) or "Ask for fewer tokens, or use a smaller chat model."
+    def work(plan: Plan) -> Work:
+        cache = generation_cache_bytes(job.checkpoint.architecture.decoder, plan, prompt + reply)
+        return Work(encoding_bytes(job.checkpoint, plan, prompt, patches), cache)
+
+    if (least := job.least_need(plan, work(plan))) > room:
+        remedy = setting_that_fits(plan, lambda other: job.least_need(other, work(other)))
         raise QwenBridgeError(
             f"Generating with {job.checkpoint.name} needs {gigabytes(least)}, and there is room for "
-            f"{gigabytes(room)}. {remedy}"
+            f"{gigabytes(room)}. {remedy or 'Ask for fewer tokens, or use a smaller chat model.'}"
         )
+    is_held = not plan.streamed and job.need(plan, work(plan)) <= room
+    encoder.resident.follow(plan if is_held else job.all_streamed(plan))
+    if not is_held:
+        plan = choose_plan(job, quantize, plan.precision, work)
     if plan.streamed:
-        plan = choose_plan(job, quantize, plan.precision)
-    make_room(job.need(plan), encoder)
-    return plan
+        warn(f"Each new token reads from the disk, which is slow. {against_streaming(job, plan, work(plan))}")
+    encoder.forget_results_over(room - job.need(plan, work(plan)))
+    make_room(job.need(plan, work(plan)) + encoder.engine_model.memo.nbytes, encoder)
+    return None if is_held else (job, plan)
 
 
-def end_run(module: MlxModule) -> None:
-    """Keep what the model has cached if there is room for that, and hand all scratch memory back."""
+def end_run(module: MlxModule) -> float:
+    """Keep what the model has cached if there is room for that, and hand all scratch memory back.
+
+    Returns the seconds for which the run has waited for the disk.
+    """
     from ..engine.runtime import release_cache
 
+    waited, job = module.resident.end_run(), module.job_with(module.patches)
     if (model := module.engine_model) is not None:
-        held = module.bytes_with(module.patches, module.plan)
-        model.memo.end_run(module.job.room_for_caches(held, machine.memory_budget()))
+        model.memo.end_run(job.room_for_caches(job.weight_bytes(module.plan), machine.memory_budget()))
     release_cache()
+    return waited
 
 
-def make_room(needed: int, keep: torch.nn.Module | None = None) -> None:
-    """Unload other models, least recently used first, until `needed` bytes fit in the budget beside the rest.
+def make_room(needed: int, *keep: torch.nn.Module) -> None:
+    """Take from other models, least recently used first, until `needed` bytes fit in the budget beside the rest.
 
-    ComfyUI goes by the system's free memory, which is more than Metal advises, and on the CPU it evicts nothing.
+    A model on MLX gives up only as many blocks as it must. ComfyUI goes by the system's free memory, which is more
+    than Metal advises, and on the CPU it evicts nothing.
     """
-    others = [loaded for loaded in host.loaded_models() if loaded.model is not keep]
-    room = machine.memory_budget() - needed
-    while others and sum(loaded.nbytes for loaded in others) > room:
-        others.pop().unload()
+    others = [loaded for loaded in host.loaded_models() if loaded.model not in keep]
+    excess = sum(loaded.nbytes for loaded in others) + needed - machine.memory_budget()
+    while others and excess > 0:
+        loaded = others.pop()
+        if (module := module_of(loaded.model)) is not None and module.resident.shed(excess):
+            return
+        loaded.unload()
+        excess -= loaded.nbytes
 
 
-def _fitting_setting(plan: Plan, need: Callable[[Plan], int]) -> str | None:
-    if (fitting := fitting_plan(plan.precision, need, machine.memory_budget())) is None:
+def mlx_limit(work: Work, outside_mlx: int = 0) -> int:
+    """From how many bytes on MLX should wait for its queued operations and reuse its buffers, to stay in the budget."""
+    on_torch = sum(loaded.nbytes for loaded in host.loaded_models() if module_of(loaded.model) is None)
+    return max(machine.memory_budget() - on_torch - outside_mlx - work.passing // 2, 0)
+
+
+def setting_that_fits(plan: Plan, need: Callable[[Plan], int]) -> str | None:
+    if (fitting := fitting_setting(plan.precision, need, machine.memory_budget())) is None:
         return None
     also = "" if fitting.precision == plan.precision else f" and precision to {fitting.precision}"
     return f"Set quantize to {fitting.quantize}{also} {IN_THE_LOADER}, which needs {gigabytes(need(fitting))}."

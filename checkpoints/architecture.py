@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..families import FAMILIES, Family
@@ -18,6 +18,7 @@ TIME_FEATURES = 256
 
 # The large matrices inside a stack of blocks. Embedders, modulation, output layers and the vision tower are not.
 _BLOCK_MATRIX = re.compile(r"(?!.*(?:visual|adaLN)).*(?:layers|blocks|refiner)\.\d+\..*\.weight")
+_BLOCK = re.compile(r".*?(?:layers|blocks|refiner)\.\d+(?=\.)")
 
 
 class Architecture(ABC):
@@ -34,6 +35,7 @@ class Architecture(ABC):
     renames: ClassVar[tuple[tuple[str, str], ...]] = ()
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
+    prompt_stacks: ClassVar[tuple[str, ...]] = ()  # of blocks that run once for a prompt, and not at every step
     released_depths: ClassVar[Mapping[int, int]] = {}  # by width, the blocks in all stacks of a released model
 
     @property
@@ -48,7 +50,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
-        """Every tensor that the model needs, by its name in ComfyUI's single files."""
+        """Every tensor that the model needs, by its name in ComfyUI's single files. Blocks are in their order."""
 
     @property
     def fault(self) -> str | None:
@@ -101,6 +103,15 @@ class Vae(Architecture):
 
 def is_block_matrix(name: str, shape: Shape) -> bool:
     return len(shape) == 2 and _BLOCK_MATRIX.fullmatch(name) is not None
+
+
+def by_block(names: Iterable[str]) -> dict[str, list[str]]:
+    """Those of the names that lie in a block, by the block's name, such as "layers.3"."""
+    blocks: dict[str, list[str]] = {}
+    for name in names:
+        if block := _BLOCK.match(name):
+            blocks.setdefault(block[0], []).append(name)
+    return blocks
 
 
 def cache_values(depth: int, width: int, tokens: int) -> int:

@@ -9,8 +9,9 @@ from . import llama_cpp, quantized_file, shards
 from .config import CONFIG_NAME
 from .gguf_file import GGUF, GGUF_SUFFIX, MAGIC, read_gguf
 from .qwen import QWEN3_VL_THETA
+from .reading import Stamp, file_stamp
 from .safetensors_file import read_safetensors
-from .source import Source, Stamp, file_stamp
+from .source import Source
 
 
 def open_source(path: Path) -> Source:

@@ -98,6 +98,11 @@ class Stored:
     is_swapped: bool = False  # the lower half of its rows comes first
 
     @property
+    def needed(self) -> list[FileTensor]:
+        """Its parts but `input_scale`, which is for quantised activations."""
+        return [tensor for role, tensor in self.parts.items() if role != "input_scale"]
+
+    @property
     def is_padded(self) -> bool:
         """Whether the file holds more numbers than `shape` has."""
         is_exact = math.prod(self.shape) * self.format.bits == 8 * self.parts["weight"].nbytes

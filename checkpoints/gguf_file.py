@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import QwenBridgeError
-from .source import BLOCK_TYPES, DOWNLOAD_AGAIN, FileTensor, Shape, Source, Stamp, file_stamp, require_length
+from .reading import Stamp, file_stamp
+from .source import BLOCK_TYPES, DOWNLOAD_AGAIN, FileTensor, Shape, Source, require_length
 
 MAGIC = b"GGUF"
 GGUF = "GGUF"  # a source's container

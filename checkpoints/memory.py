@@ -5,25 +5,36 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .architecture import Denoiser, is_block_matrix
+from .architecture import HEAD_WIDTH, Denoiser, by_block, is_block_matrix
 from .checkpoint import Checkpoint
-from .formats import Stored
+from .formats import GGUF_FORMATS, Stored
 from .qwen import Decoder, TextEncoder, Tower
 
 QUANTIZE_BITS = {"none": None, "8bit": 8, "6bit": 6, "4bit": 4}  # widest first
 GROUP = 64  # weights that share a scale and a bias after `quantize`
 
 # How many arrays with a vector for each token one block makes. At the model's width: two norms, queries, keys and
-# values, two more norms and two rotations for those, attention's output and its copy, two output projections and two
-# residual sums, and the block's input. At the MLP's width: the gate and the up projection, their product, and two for
-# a copy that joins or casts them.
-_ARRAYS_OF_WIDTH = 16
+# values, two more norms and two rotations for those, keys and values joined to those of a prefix, attention's output
+# and its copy, two output projections, two residual sums, the block's input, and three for the scores of some queries.
+# At the MLP's width: the gate and the up projection, their product, and two for a copy that joins or casts them.
+_ARRAYS_OF_WIDTH = 21
 _ARRAYS_OF_MLP_WIDTH = 5
+_BRANCH_ARRAYS = 2  # of each width more, for a LoRA's product and its sum with the layer's
+_WAITING_ARRAYS = 3  # of the model's width, that a pass holds while the others go through a block
+_INPUT_COPIES = 5  # of a latent, references and text on their way in and out, in float32
+_ROPE_COPIES = 4  # of a head's width for each token, in float32
+# Of the batch of latents, in float32. The sampler holds noise, start, state, estimate, a step's differences and their
+# history. For each conditioning ComfyUI and the bridge hold inputs, weights, outputs and sums.
+_SAMPLER_COPIES, _COPIES_FOR_EACH_COND = 14, 10
+_COND_COPIES = 4  # of texts and references: scaled, repeated for the batch, joined, and as a cache's key
 # A matrix that is decoded for each product is decoded in strips of so many weights. Each weight passes through a few
 # arrays of bytes and three of float32, and one strip may still be held while the next is made.
 STRIP_WEIGHTS = 2**23
 _DECODING_BYTES = 32
-_LAYERS_AT_ONCE = 2  # an encoder's layer is in memory as read from the file, and again as converted
+# Bytes for each weight of one whole tensor: while GGUF's codes are reordered, and while it goes through float32.
+_REPACKING_BYTES, _FLOAT32_BYTES = 6, 22
+SPARE_TOKENS = 256  # that a key-value cache has room for after the prompt
+FUSED_HEAD_WIDTHS = (64, 80, 128)  # that Metal's fused attention takes; the released tower's is 72
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Plan:
 
     precision: str = "bfloat16"
     quantize: str = "none"
-    streamed: bool = False  # each weight is read for its use and dropped again
+    streamed: frozenset[str] = frozenset()  # the blocks that are read for each use and dropped again
 
     @property
     def weight_size(self) -> int:
@@ -89,29 +100,90 @@ def decoding_bytes(checkpoint: Checkpoint[Any], plan: Plan) -> int:
     return min(max(counts, default=0), STRIP_WEIGHTS) * _DECODING_BYTES
 
 
-def working_bytes(architecture: Denoiser, plan: Plan, tokens: int, cached_values: int = 0) -> int:
-    """An upper estimate of what a step over `tokens` needs beside the weights, given fused attention.
+def stored_bytes(checkpoint: Checkpoint[Any], names: Iterable[str]) -> int:
+    """What is read from the file for these tensors."""
+    return sum(tensor.nbytes for name in names for piece in checkpoint.tensors[name] for tensor in piece.needed)
+
+
+def conversion_bytes(checkpoint: Checkpoint[Any], plan: Plan, names: Iterable[str], dense: Collection[str] = ()) -> int:
+    """The most that any of these tensors takes beside its result, on its way from the file."""
+
+    def on_the_way(name: str) -> int:
+        pieces, count = checkpoint.tensors[name], math.prod(checkpoint.shape(name))
+        stored, is_narrowed = stored_bytes(checkpoint, [name]), any(plan.narrowed_bits(name, each) for each in pieces)
+        if name not in dense and all(piece.format.is_dense for piece in pieces):
+            is_ready = [piece.format.name for piece in pieces] == [plan.precision] and not is_narrowed
+            return 0 if is_ready else stored + count * plan.weight_size * is_narrowed + stored * (len(pieces) > 1)
+        if name in dense or is_narrowed or len(pieces[0].shape) != 2:
+            return stored + count * _FLOAT32_BYTES
+        is_repacked = any(piece.is_packed and piece.format.name in GGUF_FORMATS for piece in pieces)
+        return stored + (count * _REPACKING_BYTES if is_repacked else 2 * stored)
+
+    return max(map(on_the_way, names), default=0)
+
+
+def working_bytes(architecture: Denoiser, plan: Plan, tokens: int, inputs: int = 0, has_branches: bool = False) -> int:
+    """An upper estimate of what a pass over `tokens` needs beside the weights. `inputs` is how many numbers it gets.
 
     Blocks are evaluated one at a time, so it is one block's intermediate results, as if none were freed early.
     """
-    return (tokens * _values_per_token(architecture) + cached_values) * plan.activation_size
+    blocks = getattr(architecture, "decoder", architecture)
+    return _block_bytes(blocks, plan, tokens, has_branches) + 4 * _INPUT_COPIES * inputs
+
+
+def waiting_bytes(architecture: Denoiser, plan: Plan, tokens: int, inputs: int) -> int:
+    """What each further pass holds, where several go through the blocks together."""
+    hidden = _WAITING_ARRAYS * architecture.width * plan.activation_size
+    return tokens * (hidden + 4 * _ROPE_COPIES * HEAD_WIDTH) + 4 * 2 * inputs
+
+
+def sampler_bytes(latent_values: int, conds: int, cond_values: int) -> int:
+    """The tensors that ComfyUI's sampler holds for a batch, outside MLX. Both counts of numbers are the batch's."""
+    return 4 * (latent_values * (_SAMPLER_COPIES + conds * _COPIES_FOR_EACH_COND) + cond_values * _COND_COPIES)
+
+
+def vision_bytes(checkpoint: Checkpoint[Any], plan: Plan, patches: int) -> int:
+    """What the vision tower takes while it runs, with its weights, which are always streamed."""
+    tower, width = checkpoint.architecture.tower, checkpoint.architecture.width
+    names = [name for name in checkpoint.tensors if "visual." in name]
+    blocks = by_block(names)
+    outside = set(names).difference(*blocks.values())
+    block = max(max(stored_bytes(checkpoint, each), weight_bytes(checkpoint, plan, each)) for each in blocks.values())
+    weights = 2 * block + weight_bytes(checkpoint, plan, outside) + conversion_bytes(checkpoint, plan, names)
+    features = patches // Tower.merge**2 * (1 + len(tower.deepstack_blocks)) * width * plan.activation_size
+    pixels = 4 * 2 * patches * math.prod(checkpoint.shape(next(name for name in names if "patch_embed" in name))[1:])
+    return weights + _block_bytes(tower, plan, patches, has_branches=False) + features + pixels
 
 
 def encoding_bytes(checkpoint: Checkpoint[TextEncoder], plan: Plan, tokens: int, patches: int) -> int:
-    """The same for an encoder, with the layer that it is reading. The vision tower's `patches` come first."""
+    """The same for an encoder. The vision tower's `patches` come first."""
     decoder, tower = checkpoint.architecture.decoder, checkpoint.architecture.tower
-    values = tokens * _values_per_token(decoder)
-    if tower is not None and patches:
-        values += decoder.cache_values(tokens)  # kept, as the negative prompt starts with the same images
-        features = tokens * (1 + len(tower.deepstack_blocks)) * decoder.width
-        values = max(values, patches * _values_per_token(tower)) + features
-    layer = [name for name in checkpoint.tensors if name.startswith("model.layers.0.")]
-    weights = _LAYERS_AT_ONCE * weight_bytes(checkpoint, plan, layer) + decoding_bytes(checkpoint, plan)
-    return weights + values * plan.activation_size
+    work = _block_bytes(decoder, plan, tokens, has_branches=True) + 4 * _INPUT_COPIES * tokens * decoder.width
+    if tower is None or not patches:
+        return work
+    # Keys and values are recorded, and then copied to be kept, as the negative prompt starts with the same images.
+    values = 2 * decoder.cache_values(tokens) + tokens * (1 + len(tower.deepstack_blocks)) * decoder.width
+    return max(work + values * plan.activation_size, vision_bytes(checkpoint, plan, patches))
 
 
-def _values_per_token(blocks: Denoiser | Decoder | Tower) -> int:
-    return _ARRAYS_OF_WIDTH * blocks.width + _ARRAYS_OF_MLP_WIDTH * blocks.mlp_width
+def generation_cache_bytes(decoder: Decoder, plan: Plan, tokens: int) -> int:
+    """Keys and values with their spare room, which grows by half, and the arrays in which a token is drawn."""
+    return decoder.cache_values(tokens * 3 // 2 + SPARE_TOKENS) * plan.activation_size + 4 * 12 * decoder.vocabulary
+
+
+def fused_head_width(head_width: int) -> int:
+    return next((width for width in FUSED_HEAD_WIDTHS if width >= head_width), head_width)
+
+
+def _block_bytes(blocks: Denoiser | Decoder | Tower, plan: Plan, tokens: int, has_branches: bool) -> int:
+    width = blocks.width
+    if isinstance(blocks, Decoder):
+        width = max(width, blocks.heads * blocks.head_width)
+    elif isinstance(blocks, Tower):
+        width = blocks.heads * fused_head_width(width // blocks.heads)
+    more = _BRANCH_ARRAYS * has_branches
+    values = (_ARRAYS_OF_WIDTH + more) * width + (_ARRAYS_OF_MLP_WIDTH + more) * blocks.mlp_width
+    return tokens * (values * plan.activation_size + 4 * _ROPE_COPIES * HEAD_WIDTH)
 
 
 def gigabytes(count: float) -> str:

@@ -1,12 +1,22 @@
 """The memory policy: from a checkpoint, a job and a budget to what is kept, quantised and streamed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from .architecture import Denoiser
+from .architecture import Denoiser, by_block, is_block_matrix
 from .checkpoint import Checkpoint
-from .memory import QUANTIZE_BITS, Plan, weight_bytes
+from .memory import (
+    QUANTIZE_BITS,
+    Plan,
+    conversion_bytes,
+    decoding_bytes,
+    sampler_bytes,
+    stored_bytes,
+    weight_bytes,
+    working_bytes,
+)
 from .qwen import TextEncoder
 
 PRECISIONS = ("auto", "bfloat16", "float16", "float32")
@@ -14,8 +24,29 @@ QUANTIZE_CHOICES = ("auto", *QUANTIZE_BITS)
 
 # An encoder runs once a prompt, so it may hold only this share of the budget. The rest is for the denoiser.
 ENCODER_SHARE = 1 / 4
-# Bytes beside the weights during generation: about 10,000 tokens' keys and values in Qwen3-4B and -8B.
-GENERATION_RESERVE = 1_500_000_000
+USUAL_TEXT_TOKENS = 512
+
+
+class Work(NamedTuple):
+    """Bytes that a run needs beside the weights."""
+
+    passing: int = 0  # while a block computes
+    lasting: int = 0  # from its start to its end
+
+
+class Patched(NamedTuple):
+    """What LoRAs and other patches add."""
+
+    dense: frozenset[str] = frozenset()  # tensors that are made anew, unquantised
+    branch_values: int = 0
+
+
+class _Sizes(NamedTuple):
+    fixed: int  # what is never streamed
+    kept: dict[str, int]  # of each block in memory
+    stored: dict[str, int]  # of each block in the file
+    converting: int  # for a moment, between the file's form of a tensor and that in memory
+    decoding: int  # for a moment, in a product
 
 
 @dataclass(frozen=True)
@@ -24,8 +55,9 @@ class Job:
 
     checkpoint: Checkpoint[Any]
     names: tuple[str, ...]  # the tensors that it uses again and again
-    reserve: int = 0  # bytes for the work
-    may_stream: bool = False  # it passes through the weights only once, so it can read each as it goes
+    reserve: int = 0  # bytes that `quantize=auto` leaves for the work
+    repeats: bool = True  # it passes through the weights many times for one result, as for each step or token
+    patched: Patched = field(default_factory=Patched)
 
     @classmethod
     def sampling(cls, checkpoint: Checkpoint[Denoiser]) -> "Job":
@@ -36,45 +68,134 @@ class Job:
     def encoding(cls, checkpoint: Checkpoint[TextEncoder], layers: tuple[int, ...]) -> "Job":
         depth = max(checkpoint.architecture.layer_numbers(layers))
         used = tuple(f"model.layers.{index}." for index in range(depth))
-        return cls(checkpoint, tuple(name for name in checkpoint.tensors if name.startswith(used)), may_stream=True)
+        return cls(checkpoint, tuple(name for name in checkpoint.tensors if name.startswith(used)), repeats=False)
 
     @classmethod
     def generation(cls, checkpoint: Checkpoint[TextEncoder]) -> "Job":
-        names = tuple(name for name in checkpoint.tensors if not name.startswith("model.visual."))
-        return cls(checkpoint, names, GENERATION_RESERVE)
+        return cls(checkpoint, tuple(name for name in checkpoint.tensors if not name.startswith("model.visual.")))
+
+    @cached_property
+    def blocks(self) -> dict[str, list[str]]:
+        """The tensors of each, in the order in which they run."""
+        return by_block(self.names)
+
+    @cached_property
+    def cycle(self) -> list[str]:
+        """The blocks that run at every step, or for every token."""
+        once = self.checkpoint.architecture.prompt_stacks
+        return [block for block in self.blocks if self.repeats and not block.startswith(once)]
 
     def weight_bytes(self, plan: Plan) -> int:
-        return weight_bytes(self.checkpoint, plan, self.names)
+        """Of those that stay in memory."""
+        sizes = self._sizes(plan)
+        return sizes.fixed + sum(size for block, size in sizes.kept.items() if block not in plan.streamed)
 
-    def need(self, plan: Plan) -> int:
-        return self.weight_bytes(plan) + self.reserve
+    def streamed_bytes(self, plan: Plan) -> int:
+        """What one pass through all blocks reads from the disk."""
+        return sum(size for block, size in self._sizes(plan).stored.items() if block in plan.streamed)
+
+    def need(self, plan: Plan, work: Work) -> int:
+        """One streamed block is in use while the next is read. Converting happens between blocks, not during one."""
+        sizes = self._sizes(plan)
+        streamed = plan.streamed & sizes.kept.keys()
+        ahead = max((sizes.stored[block] for block in streamed), default=0)
+        in_use = max([ahead, *(sizes.kept[block] for block in streamed)])
+        passing = max(work.passing + sizes.decoding, sizes.converting)
+        return self.weight_bytes(plan) + ahead + in_use + work.lasting + passing
+
+    def plans(self, plan: Plan) -> Iterator[Plan]:
+        """`plan` with ever more blocks streamed: first those that run once a prompt, then the others, spread evenly.
+
+        A block that stays then computes while the next is read. The choice is fixed for a run: in a cycle, dropping
+        the least recently used block would always drop the one that is needed next.
+        """
+        once, count = frozenset(self.blocks) - {*self.cycle}, len(self.cycle)
+        yield replace(plan, streamed=frozenset())
+        for number in range(count + 1):
+            spread = {self.cycle[(2 * index + 1) * count // (2 * number)] for index in range(number)}
+            yield replace(plan, streamed=once | spread)
+
+    def all_streamed(self, plan: Plan) -> Plan:
+        """With an encoder's later layers too, which a node may ask for."""
+        resident = filter(self.checkpoint.architecture.is_resident, self.checkpoint.tensors)
+        return replace(plan, streamed=frozenset(by_block(resident)))
+
+    def fitting(self, plan: Plan, work: Work, budget: int) -> Plan | None:
+        """`plan` with as many blocks kept as fit. None if it is too much even with none."""
+        return next((each for each in self.plans(plan) if self.need(each, work) <= budget), None)
+
+    def smallest(self, plan: Plan, work: Work) -> Plan:
+        return min(self.plans(plan), key=lambda each: self.need(each, work))
+
+    def least_need(self, plan: Plan, work: Work) -> int:
+        return self.need(self.smallest(plan, work), work)
 
     def room_for_caches(self, held: int, budget: int) -> float:
         """Bytes of cached results that may stay until the next run, beside `held` bytes of weights.
 
         After sampling the VAE comes next, and takes about as much as a step does.
         """
-        return ENCODER_SHARE * budget if self.may_stream else budget - held - self.reserve
+        return budget - held - self.reserve if self.repeats else ENCODER_SHARE * budget
+
+    @cached_property
+    def _counts(self) -> dict[Plan, _Sizes]:
+        return {}
+
+    def _sizes(self, plan: Plan) -> _Sizes:
+        plan, checkpoint, dense = replace(plan, streamed=frozenset()), self.checkpoint, self.patched.dense
+        if plan not in self._counts:
+            # Making a layer anew is too much work for every step, so such a layer stays even if its block does not.
+            staying = dense if self.repeats else frozenset()
+            blocks = {block: [each for each in names if each not in staying] for block, names in self.blocks.items()}
+            others = set(self.names).difference(*blocks.values())
+            self._counts[plan] = _Sizes(
+                weight_bytes(checkpoint, plan, others, dense) + self.patched.branch_values * plan.activation_size,
+                {block: weight_bytes(checkpoint, plan, names, dense) for block, names in blocks.items()},
+                {block: stored_bytes(checkpoint, names) for block, names in self.blocks.items()},
+                conversion_bytes(checkpoint, plan, self.names, dense),
+                decoding_bytes(checkpoint, plan),
+            )
+        return self._counts[plan]
 
 
 def mlx_precision(precision: str) -> str:
     return "bfloat16" if precision == "auto" else precision
 
 
-def plan_memory(job: Job, quantize: str, precision: str, budget: int) -> Plan:
-    """`quantize` and `precision` are the loader's, and may be `auto`."""
+def usual_work(denoiser: Denoiser, plan: Plan) -> Work:
+    """For one picture of the family's usual size, from a prompt alone."""
+    family = denoiser.family
+    width, height = family.trained_sizes[0]
+    cached = denoiser.cached_values(USUAL_TEXT_TOKENS, 0) * plan.activation_size
+    tokens = width * height // family.token_side**2 + USUAL_TEXT_TOKENS
+    latent = family.latent_channels * width * height // family.latent_scale**2
+    inputs = latent + USUAL_TEXT_TOKENS * denoiser.text_width
+    return Work(working_bytes(denoiser, plan, tokens, inputs), cached + sampler_bytes(latent, 1, inputs))
+
+
+def plan_memory(job: Job, quantize: str, precision: str, budget: int, work: Callable[[Plan], Work]) -> Plan:
+    """`quantize` and `precision` are the loader's, and may be `auto`. Where nothing fits it gives the smallest plan."""
     stored = Plan(mlx_precision(precision))
-    asked = stored if quantize == "auto" else replace(stored, quantize=quantize)
-    if job.may_stream:
+    plan = stored if quantize == "auto" else replace(stored, quantize=quantize)
+    if not job.repeats:
         # Judged before quantising: whoever asks for fewer bits is short of memory, and gains nothing if more stays.
-        return replace(asked, streamed=job.weight_bytes(stored) > ENCODER_SHARE * budget)
-    if quantize != "auto":
-        return asked
-    plans = [replace(stored, quantize=choice) for choice in QUANTIZE_BITS]
-    return next((plan for plan in plans if job.need(plan) <= budget), plans[-1])
+        return job.all_streamed(plan) if job.weight_bytes(stored) > ENCODER_SHARE * budget else plan
+
+    def fits_whole(whole: Plan) -> bool:
+        return max(job.weight_bytes(whole) + job.reserve, job.need(whole, work(whole))) <= budget
+
+    narrowed = replace(stored, quantize="8bit")
+    if quantize == "auto" and not fits_whole(stored) and _is_unquantised(job.checkpoint) and fits_whole(narrowed):
+        plan = narrowed
+    return job.fitting(plan, work(plan), budget) or job.smallest(plan, work(plan))
 
 
-def fitting_plan(precision: str, need: Callable[[Plan], int], budget: int) -> Plan | None:
+def _is_unquantised(checkpoint: Checkpoint[Any]) -> bool:
+    pieces = ((name, piece) for name, pieces in checkpoint.tensors.items() for piece in pieces)
+    return all(piece.format.is_dense for name, piece in pieces if is_block_matrix(name, piece.shape))
+
+
+def fitting_setting(precision: str, need: Callable[[Plan], int], budget: int) -> Plan | None:
     """The settings with the most bits under which `need` fits: in `precision` if any do, else in bfloat16."""
     plans = (Plan(each, quantize) for each in dict.fromkeys((precision, "bfloat16")) for quantize in QUANTIZE_BITS)
     return next((plan for plan in plans if need(plan) <= budget), None)

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import QwenBridgeError
-from .source import DOWNLOAD_AGAIN, STORAGE_TYPES, FileTensor, Source, Stamp, file_stamp, require_length
+from .reading import Stamp, file_stamp
+from .source import DOWNLOAD_AGAIN, STORAGE_TYPES, FileTensor, Source, require_length
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

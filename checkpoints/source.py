@@ -1,7 +1,7 @@
 """Where weights come from, whatever the container. Each tensor knows its own file, so a model may span several."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from ..errors import QwenBridgeError
 from ..families import FAMILIES
+from .reading import Bytes, Stamp, fill, fill_uncached, unchanged
 
 Shape = tuple[int, ...]
-Stamp = tuple[int, int]
 
 # By safetensors' names. Types that numpy lacks are read as unsigned integers of their size.
 STORAGE_TYPES = {
@@ -38,12 +38,6 @@ BLOCK_TYPES = {
 }  # fmt: skip
 
 DOWNLOAD_AGAIN = "Download the file again, with the site's download button."
-
-
-def file_stamp(path: Path) -> Stamp:
-    """Changes when the file is replaced."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def require_length(path: Path, size: int, needed: int) -> None:
@@ -78,14 +72,26 @@ class FileTensor:
     def nbytes(self) -> int:
         return math.prod(self.storage_shape) * self.storage_type.itemsize
 
-    def read(self) -> NDArray[Any]:
-        """In its storage type. It is mapped, so only the parts that are used leave the disk."""
-        if not self.path.is_file() or file_stamp(self.path) != self.stamp:
-            raise QwenBridgeError(f"{self.path.name} has changed or gone since it was loaded. Run the workflow again.")
-        if self.nbytes == 0:  # which cannot be mapped
-            return np.empty(self.storage_shape, self.storage_type)
-        flat = np.memmap(self.path, self.storage_type, "r", self.offset, (math.prod(self.storage_shape),))
-        return np.asarray(flat).reshape(self.storage_shape)
+    def read(self, rows: Sequence[int] | None = None) -> NDArray[Any]:
+        """In its storage type: all of it, or some rows of a matrix."""
+        if rows is None:
+            self.read_into(content := np.empty(self.nbytes, np.uint8))
+            return content.view(self.storage_type).reshape(self.storage_shape)
+        row_bytes = self.nbytes // self.storage_shape[0]
+        content = np.empty((len(rows), row_bytes), np.uint8)
+        with unchanged(self.path, self.stamp) as file:
+            for place, row in enumerate(rows):
+                fill(content[place], file, self.offset + range(self.storage_shape[0])[row] * row_bytes)
+        return content.view(self.storage_type)
+
+    def read_into(self, target: Bytes) -> None:
+        with unchanged(self.path, self.stamp) as file:
+            fill(target, file, self.offset)
+
+    def read_uncached(self, target: Bytes, is_wanted: Callable[[], bool]) -> None:
+        """It stops early, and silently, once the tensor is no longer wanted."""
+        with unchanged(self.path, self.stamp) as file:
+            fill_uncached(target, file, self.offset, is_wanted)
 
 
 @dataclass(frozen=True)

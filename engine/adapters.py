@@ -33,11 +33,17 @@ class Patch:
     rewrite: Callable[[Floats, Rows], Floats] | None = None
 
 
+@dataclass(frozen=True)
 class LoadedBranch:
-    def __init__(self, branch: Branch, dtype: mx.Dtype) -> None:
-        self.first, self.second = (mx.array(factor).astype(dtype) for factor in (branch.first, branch.second))
-        self.kronecker = branch.kronecker
-        self.first_row = branch.first_row
+    first: mx.array
+    second: mx.array
+    kronecker: bool
+    first_row: int
+
+    @classmethod
+    def of(cls, branch: Branch, dtype: mx.Dtype) -> "LoadedBranch":
+        first, second = (mx.array(factor).astype(dtype) for factor in (branch.first, branch.second))
+        return cls(first, second, branch.kronecker, branch.first_row)
 
     def add_to(self, y: mx.array, x: mx.array) -> mx.array:
         """`y` [T, outputs] plus the branch's product with `x` [T, inputs]."""

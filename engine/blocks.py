@@ -1,8 +1,12 @@
 """The one loop over a stack of blocks. It owns their order, when each is read and evaluated, cancel and hooks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
+from .block_store import BlockStore
+from .passes import Pass
+from .reader import Arrays
 from .runtime import Runtime
 from .step import Hook, Place
 
@@ -11,20 +15,28 @@ State = TypeVar("State")  # MLX arrays, alone or in tuples, lists and dicts
 
 
 class Blocks(Generic[Block]):
-    """Each block is read when first used. With streamed weights it goes again before the next is read."""
+    """Each block comes from the store, which keeps it or streams it."""
 
-    def __init__(self, stack: str, count: int, build: Callable[[int], Block], runtime: Runtime, streamed: bool) -> None:
-        self._stack, self._count, self._build = stack, count, build
-        self._runtime, self._streamed = runtime, streamed
-        self._kept: dict[int, Block] = {}
+    def __init__(
+        self,
+        stack: str,
+        names: Sequence[str],
+        build: Callable[[int, Arrays | None], Block],
+        store: BlockStore,
+        runtime: Runtime,
+        keeps: bool,
+    ) -> None:
+        self._stack, self._names, self._build = stack, names, build
+        self._store, self._runtime, self._keeps = store, runtime, keeps
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._names)
 
     def loaded(self) -> "Blocks[Block]":
-        """Read the blocks now, unless they are streamed."""
-        for number in () if self._streamed else range(self._count):
-            self._block(number)
+        """Read the blocks now that are not streamed."""
+        for number, name in enumerate(self._names):
+            if not self._is_streamed(name):
+                self._store.keep(name, partial(self._build, number))
         return self
 
     def run(
@@ -39,6 +51,21 @@ class Blocks(Generic[Block]):
             state = after_block
         return state
 
+    def in_turns(
+        self, state: State, call: Callable[[Block, State, Place], State], hooks: Sequence[Hook] = ()
+    ) -> Pass[State]:
+        """The same for a stack that runs at every step. It pauses around each block, for the step's other passes."""
+        yield
+        for after_block in self.states(state, call, hooks):
+            state = after_block
+            yield
+        return state
+
+    def sit_out(self) -> Pass[None]:
+        """Pauses as often, for a pass that takes another's result."""
+        for _ in range(len(self) + 1):
+            yield
+
     def states(
         self,
         state: State,
@@ -50,22 +77,18 @@ class Blocks(Generic[Block]):
         """The state after each of the first `depth` blocks, by default all.
 
         Each is evaluated, which frees the block's intermediate results and lets a cancel through. With `lazily` that
-        is left to the caller, for whom one wait a block would cost more than the block.
+        is left to the caller, for whom one wait a block would cost more than a block that is in memory.
         """
-        count = self._count if depth is None else depth
-        for number in range(count):
-            place = Place(self._stack, number, is_last=number == count - 1)
-            state = call(self._block(number), state, place)
+        names = self._names[:depth]
+        for number, name in enumerate(names):
+            place = Place(self._stack, number, is_last=number == len(names) - 1)
+            state = call(self._store.block(names[number:], partial(self._build, number), self._keeps), state, place)
             for hook in hooks:
                 state = hook.after_block(state, place)
-            if not lazily:
+            if not lazily or self._is_streamed(name):
                 self._runtime.evaluate(state)
             yield state
+        self._store.release()
 
-    def _block(self, number: int) -> Block:
-        if number in self._kept:
-            return self._kept[number]
-        block = self._build(number)
-        if not self._streamed:
-            self._kept[number] = block
-        return block
+    def _is_streamed(self, name: str) -> bool:
+        return not self._keeps or name in self._store.streamed

@@ -6,6 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 
+from ..checkpoints.memory import SPARE_TOKENS
 from ..errors import QwenBridgeError
 from .formats import Packed
 from .layers import rms_norm
@@ -19,7 +20,6 @@ from .token_sampler import Sampler, Sampling
 from .vision import encode_images
 
 _LAST_TOKEN = slice(-1, None)
-_SPARE_TOKENS = 256
 _NOT_FINITE = -1  # in place of a token, so that the check needs no wait of its own
 
 _State = tuple[mx.array, list[mx.array]]  # the hidden states, and a layer's cache, which is evaluated with them
@@ -37,7 +37,7 @@ class KeyValueCache:
         start = self._length
         end = self._length = start + k.shape[2]
         if not self.buffers:
-            self.buffers = [_with_room(new, _SPARE_TOKENS) for new in (k, v)]
+            self.buffers = [_with_room(new, SPARE_TOKENS) for new in (k, v)]
             return self._runtime.attend(q, k, v, causal=True)
         if end > self.buffers[0].shape[2]:
             self.buffers = [_with_room(buffer, end // 2) for buffer in self.buffers]

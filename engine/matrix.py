@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 
@@ -72,10 +72,6 @@ class Matrix:
         weight = self.values.decode().astype(mx.float32)
         weight = rotate(weight if self.factor is None else weight * self.factor, self.rotation)
         return weight if self.input_scale is None else weight * self.input_scale
-
-    @property
-    def arrays(self) -> list[Any]:
-        return [list(vars(self.values).values()), self.factor, self.input_scale]
 
 
 def as_stored(stored: Stored, parts: Parts) -> Matrix:

@@ -1,6 +1,6 @@
 """Results that do not change from step to step, found again by the content of what they were made from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
@@ -66,12 +66,18 @@ def _same(a: Any, b: Any) -> bool:
     return bool(np.array_equal(a, b))
 
 
-def array_bytes(value: Any) -> int:
-    """Bytes of the MLX arrays in `value`, through tuples, lists, dicts and dataclasses."""
+def arrays_in(value: Any) -> Iterator[mx.array]:
+    """Through tuples, lists, dicts and dataclasses."""
     if is_dataclass(value):
         value = vars(value)
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, tuple | list):
-        return sum(map(array_bytes, value))
-    return int(value.nbytes) if isinstance(value, mx.array) else 0
+        for each in value:
+            yield from arrays_in(each)
+    elif isinstance(value, mx.array):
+        yield value
+
+
+def array_bytes(value: Any) -> int:
+    return sum(array.nbytes for array in arrays_in(value))

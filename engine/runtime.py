@@ -1,6 +1,7 @@
 """The number types that a model runs in, when its graph is evaluated, and the way in and out through numpy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ..checkpoints.memory import FUSED_HEAD_WIDTHS
 from .step import Floats
 
 F = TypeVar("F", bound=Callable[..., mx.array])
@@ -59,6 +61,22 @@ class Runtime:
         self, q: mx.array, k: mx.array, v: mx.array, causal: bool = False, scale: float | None = None
     ) -> mx.array:
         """Fused attention, [1, heads, T, D] each, to [T, heads * D]. Causal queries are the last of the keys."""
+        queries, width = q.shape[2:]
+        is_fused = mx.default_device() == mx.gpu and width in FUSED_HEAD_WIDTHS
+        if is_fused or queries <= width or self.poll is None:
+            return self._attend_at_once(q, k, v, causal, scale)
+        # Any other backend builds the whole table of scores. For so many queries that is only as large as the keys.
+        self.evaluate(q, k, v)
+        parts = []
+        for start in range(0, queries, width):
+            seen = k.shape[2] - max(queries - start - width, 0) * causal
+            parts.append(
+                self._attend_at_once(q[:, :, start : start + width], k[:, :, :seen], v[:, :, :seen], causal, scale)
+            )
+            self.evaluate(parts[-1])
+        return mx.concatenate(parts)
+
+    def _attend_at_once(self, q: mx.array, k: mx.array, v: mx.array, causal: bool, scale: float | None) -> mx.array:
         options: dict[str, Any] = {"scale": scale or q.shape[-1] ** -0.5, "mask": "causal" if causal else None}
         if self.precision == "float16":
             largest = mx.maximum(mx.abs(v).max(), 1e-12)
@@ -77,6 +95,17 @@ def to_numpy(array: mx.array) -> Floats:
 def release_cache() -> None:
     """Hand the buffers that MLX keeps for reuse back to the system."""
     mx.clear_cache()
+
+
+@contextmanager
+def memory_limit(limit: int) -> Iterator[None]:
+    """Past it MLX fails nothing. It waits for queued operations before it adds more, and Metal frees spare buffers."""
+    before = mx.set_memory_limit(limit)
+    mx.set_memory_limit(min(limit, before))
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(before)
 
 
 def reset_peak_memory() -> None:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ..checkpoints.memory import fused_head_width
 from ..checkpoints.qwen import Tower
 from .layers import Layer, gelu, gelu_tanh, heads
 from .rope import Rope, frequencies_float32
@@ -14,7 +15,6 @@ from .step import Floats, Place
 from .weights import Weights
 
 ROPE_THETA = 10000.0
-FUSED_HEAD_WIDTHS = (64, 80, 128)  # that Metal's fused attention takes; the released tower's is 72
 
 _State = tuple[mx.array, list[mx.array]]  # the patches' hidden states, and the deepstack features so far
 
@@ -34,7 +34,7 @@ class Block:
     def __call__(self, x: mx.array, rope: Rope, images: list[slice], head_width: int) -> mx.array:
         q, k, v = (heads(part, head_width) for part in mx.split(self.qkv(self.norm1(x)), 3, axis=-1))
         # Zeros change no score, and spare the unfused path's T x T scores.
-        fused_width = next((width for width in FUSED_HEAD_WIDTHS if width >= head_width), head_width)
+        fused_width = fused_head_width(head_width)
         q, k, v = (mx.pad(part, [(0, 0)] * 3 + [(0, fused_width - head_width)]) for part in (rope(q), rope(k), v))
         attended = mx.concatenate(
             [

@@ -13,9 +13,12 @@ from ..checkpoints.formats import Stored
 from ..checkpoints.memory import Plan
 from ..checkpoints.source import FileTensor
 from .adapters import LoadedBranch, Patch, Rows
+from .block_store import BlockStore
 from .blocks import Blocks
 from .formats import Parts, arranged
 from .matrix import Dense, Matrix, as_stored, for_products
+from .memo import arrays_in
+from .reader import Arrays, read_now
 from .runtime import Runtime, to_numpy
 from .step import Floats
 
@@ -51,15 +54,18 @@ class Weights:
     patches: Mapping[str, Patch] = field(default_factory=dict)
     # Unpatched tensors by name, which outlive a change of patches. With None, nothing stays after its use.
     kept: dict[str, Any] | None = field(default_factory=dict)
+    patched: dict[str, Any] | None = field(default_factory=dict)  # the same for what patches have made
+    store: BlockStore | None = None  # by default one that keeps every block
     on_tensor: Callable[[], None] = lambda: None
     prefix: str = ""
+    ahead: Arrays = field(default_factory=dict)  # a streamed block's tensors, already read
 
     def at(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def streamed(self) -> "Weights":
         """The same weights, read from the file each time that they are used."""
-        return replace(self, kept=None)
+        return replace(self, kept=None, patched=None)
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint.tensors
@@ -67,23 +73,26 @@ class Weights:
     def tensor(self, name: str) -> mx.array:
         """A tensor of any rank, dense, in the type of activations."""
         name = self.prefix + name
-        tensor = self._keep(name, lambda: self._decoded(name).astype(self.runtime.dtype), lambda tensor: tensor)
-        if rewrite := self.patches.get(name, _NO_PATCH).rewrite:
-            tensor = self.runtime.array(rewrite(to_numpy(tensor), None))
-            self.runtime.evaluate(tensor)
-        return tensor
+
+        def unpatched() -> mx.array:
+            return self._decoded(name).astype(self.runtime.dtype)
+
+        def patched(patch: Patch) -> mx.array | None:
+            return patch.rewrite and self.runtime.array(patch.rewrite(to_numpy(self._taken(name, unpatched)), None))
+
+        changed = self._from_patch(name, patched)
+        return self._keep(name, unpatched) if changed is None else changed
 
     def linear(self, module: str) -> Linear:
         name = f"{self.prefix}{module}.weight"
-        patch = self.patches.get(name, _NO_PATCH)
-        if patch.rewrite is None:
-            matrices = self._keep(name, lambda: self._matrices(name), lambda found: [each.arrays for each in found])
-        else:
-            matrices = [self._rewritten(name, patch.rewrite)]
-        branches = [LoadedBranch(branch, self.runtime.dtype) for branch in patch.branches]
-        self.runtime.evaluate([(branch.first, branch.second) for branch in branches])
+
+        def patched(patch: Patch) -> tuple[list[Matrix], list[LoadedBranch]]:
+            rewritten = [self._rewritten(name, patch.rewrite)] if patch.rewrite else []
+            return rewritten, [LoadedBranch.of(branch, self.runtime.dtype) for branch in patch.branches]
+
+        matrices, branches = self._from_patch(name, patched) or ([], [])
         bias = self.tensor(f"{module}.bias") if f"{module}.bias" in self else None
-        return Linear(matrices, bias, branches, self.runtime)
+        return Linear(matrices or self._keep(name, lambda: self._matrices(name)), bias, branches, self.runtime)
 
     def rows(self, module: str, indices: NDArray[np.int64]) -> mx.array:
         """Some rows of an embedding table. Only these are read and patched."""
@@ -96,8 +105,15 @@ class Weights:
         return rows.astype(self.runtime.dtype)
 
     def blocks(self, name: str, count: int, build: Callable[["Weights"], T]) -> Blocks[T]:
-        stack = self.at(name)
-        return Blocks(name, count, lambda number: build(stack.at(number)), self.runtime, streamed=self.kept is None)
+        stack, store = self.at(name), self.store or BlockStore(self.checkpoint, self.runtime)
+        # A model that passes through its blocks again and again patches them once, even if it streams them.
+        unkept = replace(stack, kept=None, patched=self.patched if store.cycle else None)
+
+        def built(number: int, arrays: Arrays | None) -> T:
+            return build((stack if arrays is None else replace(unkept, ahead=arrays)).at(number))
+
+        names = [f"{stack.prefix}{number}" for number in range(count)]
+        return Blocks(name, names, built, store, self.runtime, keeps=self.kept is not None)
 
     def matrix(self, stored: Stored, bits: int | None) -> Matrix:
         """One piece of a weight, unpatched, and narrowed to `bits` if given."""
@@ -105,19 +121,36 @@ class Weights:
 
     def read(self, tensor: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
         """A tensor's bytes: bfloat16 as such, fp8 as uint8."""
-        mapped = tensor.read()
-        array = mx.array(mapped if rows is None else mapped[rows])
+        if rows is None:
+            return self.ahead.pop(tensor) if tensor in self.ahead else read_now(tensor)
+        array = mx.array(tensor.read(rows.tolist()))
         return array.view(mx.bfloat16) if tensor.dtype == "BF16" else array
 
-    def _keep(self, name: str, load: Callable[[], T], arrays: Callable[[T], Any]) -> T:
-        if self.kept is not None and name in self.kept:
-            value: T = self.kept[name]
-        else:
-            value = load()
-            self.runtime.evaluate(arrays(value))
-            if self.kept is not None:
-                self.kept[name] = value
+    def _keep(self, name: str, load: Callable[[], T]) -> T:
+        value = self._once(self.kept, name, load)
         self.on_tensor()
+        return value
+
+    def _taken(self, name: str, load: Callable[[], T]) -> T:
+        """For a patch to replace, so it is kept no longer."""
+        if self.store is not None and self.patched is not None and self.store.cycle:
+            self.store.rewritten.add(name)
+        self.on_tensor()
+        value: T = self.kept.pop(name) if self.kept and name in self.kept else load()
+        return value
+
+    def _from_patch(self, name: str, make: Callable[[Patch], T]) -> T | None:
+        """None if the tensor has no patch."""
+        return self._once(self.patched, name, lambda: make(self.patches[name])) if name in self.patches else None
+
+    def _once(self, made: dict[str, Any] | None, name: str, make: Callable[[], T]) -> T:
+        if made is not None and name in made:
+            value: T = made[name]
+            return value
+        value = make()
+        self.runtime.evaluate(list(arrays_in(value)))
+        if made is not None:
+            made[name] = value
         return value
 
     def _parts(self, stored: Stored, rows: NDArray[np.int64] | None = None) -> Parts:
@@ -143,13 +176,9 @@ class Weights:
 
     def _rewritten(self, name: str, rewrite: Callable[[Floats, Rows], Floats]) -> Matrix:
         # Starting from the quantised numbers keeps the patch's effect apart from the quantisation's.
-        matrices = (self.kept or {}).pop(name, None) or self._matrices(name)
-        weight = to_numpy(mx.concatenate([matrix.decode() for matrix in matrices]))
+        weight = to_numpy(mx.concatenate([each.decode() for each in self._taken(name, lambda: self._matrices(name))]))
         changed = rewrite(weight.reshape(self.checkpoint.shape(name)), None)
-        matrix = _dense(mx.array(changed).flatten(1).astype(self.runtime.weight_dtype))
-        self.runtime.evaluate(matrix.arrays)
-        self.on_tensor()
-        return matrix
+        return _dense(mx.array(changed).flatten(1).astype(self.runtime.weight_dtype))
 
 
 def _dense(weight: mx.array) -> Matrix:

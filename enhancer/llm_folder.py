@@ -11,8 +11,9 @@ from typing import Any
 
 import folder_paths
 
+from ..checkpoints.reading import file_stamp
 from ..checkpoints.safetensors_file import read_safetensors
-from ..checkpoints.source import Source, file_stamp
+from ..checkpoints.source import Source
 from ..errors import QwenBridgeError
 
 KIND = "LLM"

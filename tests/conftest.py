@@ -66,6 +66,26 @@ def exact_memory():
     mx.set_cache_limit(limit)
 
 
+@pytest.fixture
+def reads(monkeypatch):
+    """The name of each tensor that is read from a file, or some rows of it, in order."""
+    from qwenbridge.checkpoints.source import FileTensor
+
+    names = []
+
+    def noting(read, counts=lambda *_: True):
+        def noted(tensor, *arguments):
+            names.extend([tensor.name] * counts(*arguments))
+            return read(tensor, *arguments)
+
+        return noted
+
+    monkeypatch.setattr(FileTensor, "read", noting(FileTensor.read, lambda *rows: bool(rows)))
+    for method in ("read_into", "read_uncached"):
+        monkeypatch.setattr(FileTensor, method, noting(getattr(FileTensor, method)))
+    return names
+
+
 @pytest.fixture(scope="session")
 def models():
     """ComfyUI's `models` folder, for this process and for `server`."""

@@ -10,6 +10,7 @@ import torch
 
 from ... import host
 from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.memory_plan import Patched
 from ...errors import USE_TORCH, QwenBridgeError
 from ...host import WeightPatch
 from .checks import kronecker_shapes
@@ -38,8 +39,10 @@ class EnginePatches(Mapping[str, "Patch"]):
             while takes_branches and split and _is_branch(active[split - 1]):
                 split -= 1
             self._merged[name], self._beside[name] = active[:split], active[split:]
-        self.dense = {name for name, merged in self._merged.items() if merged}
-        self.branch_values = sum(_values(patch) for beside in self._beside.values() for patch in beside)
+        self.added = Patched(
+            frozenset(name for name, merged in self._merged.items() if merged),
+            sum(_values(patch) for beside in self._beside.values() for patch in beside),
+        )
 
     def __getitem__(self, name: str) -> "Patch":
         from ...engine.adapters import Patch
@@ -52,6 +55,9 @@ class EnginePatches(Mapping[str, "Patch"]):
             return changed
 
         return Patch(tuple(map(_branch, self._beside[name])), rewrite if merged else None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._merged
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._merged)

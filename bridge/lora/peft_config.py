@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...checkpoints.source import Stamp, file_stamp
+from ...checkpoints.reading import Stamp, file_stamp
 from ...errors import QwenBridgeError
 from ...notices import notify, warn
 from . import peft_options

@@ -96,16 +96,17 @@ class MlxEncoder(MlxModule):
         return torch.from_numpy(states[kept])[None], None, extras
 
     def _states(self, ids: Ids, layers: list[int], length: int, vision: VisionInput | None) -> Floats:
-        from ...engine.runtime import to_numpy
+        from ...engine.runtime import memory_limit, to_numpy
 
         model = self.engine_model
-        memory.admit_encoding(self, max(len(ids), length), len(vision.pixel_values) if vision else 0)
+        limit = memory.admit_encoding(self, max(len(ids), length), len(vision.pixel_values) if vision else 0)
         positions = text_positions(ids.tolist(), vision.token_grids if vision else ())
         images = (vision.pixel_values, vision.image_grid_thw) if vision else None
         progress = comfy.utils.ProgressBar(max(layers))
         try:
-            states = model(ids, positions, layers, length, images, lambda: progress.update(1))
-            states = to_numpy(model.final_norm(states) if self.use.final_norm else states)
+            with memory_limit(limit):
+                states = model(ids, positions, layers, length, images, lambda: progress.update(1))
+                states = to_numpy(model.final_norm(states) if self.use.final_norm else states)
         finally:
             memory.end_run(self)
         if not np.isfinite(states).all():
@@ -116,16 +117,15 @@ class MlxEncoder(MlxModule):
         return states
 
     @contextmanager
-    def generating(self, tokens: int) -> Iterator["Model"]:
-        """The model with every layer in memory, and room for so many tokens."""
+    def generating(self, prompt: int, patches: int, reply: int) -> Iterator["Model"]:
+        """The model with as many layers in memory as fit, and room for a prompt and a reply of so many tokens."""
         from ...engine.resident import Resident
         from ...engine.text_encoder import Model
 
-        plan = memory.admit_generation(self, self.quantize, tokens)
-        if not self.plan.streamed:
+        if (admitted := memory.admit_generation(self, self.quantize, prompt, patches, reply)) is None:
             yield self.engine_model
             return
-        whole = Resident(Model, self.checkpoint, plan, comfy.model_management.throw_exception_if_processing_interrupted)
+        whole = Resident(Model, *admitted, comfy.model_management.throw_exception_if_processing_interrupted)
         try:
             yield whole.load(self.patches, lambda: None)
         finally:

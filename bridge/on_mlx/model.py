@@ -1,13 +1,14 @@
 """An MLX denoiser as ComfyUI's MODEL. Only the forward pass is MLX; all around it stays ComfyUI's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, NoReturn
 
 import comfy.model_management
 import numpy as np
 import torch
-from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
+from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, add_wrapper_with_key, get_all_wrappers
 
 from ... import host
 from ...checkpoints.architecture import other_names_of
@@ -20,14 +21,14 @@ from ..guard import add_guard, refuse_non_finite
 from .module import MlxModule
 from .options import hooks_for, mention_unknown
 from .patcher import MlxPatcher
-from .run import run_on_mlx
+from .run import end_second_model, expect, prepare_second_model, run_on_mlx
+from .sharing import JoinsPrompts, own_conds
 
 
 class MlxDenoiser(MlxModule):
     path = "diffusion_model."
     dtype = torch.float32  # ComfyUI casts the inputs to this; the engine rounds them itself where it should
     default_ref_method = "index"
-    working_bytes = 0  # of the admitted job
 
     def __init__(self, bridge: Bridge, model_class: Callable[[Any], Any], job: Job, plan: Plan) -> None:
         super().__init__(model_class, job, plan)
@@ -44,8 +45,13 @@ class MlxDenoiser(MlxModule):
             self.parts[f"{self.path}{part.name}.weight"] = (self.path + name, (0, part.first_row, part.rows))
 
     def memory_required(self, *shapes: Any, **named_shapes: Any) -> int:
-        """The same for any batch, because its pictures are computed one by one."""
-        return self.working_bytes
+        """What the run was admitted with, however ComfyUI cuts it into batches."""
+        return sum(self.run.arrangement.work) if self.run else 0
+
+    @property
+    def together(self) -> int:
+        """How many passes go through each block before the next is read."""
+        return int(self.run.arrangement.together) if self.run else 1
 
     def forward(
         self,
@@ -72,27 +78,39 @@ class MlxDenoiser(MlxModule):
         transformer_options: Options,
         **conds: Any,
     ) -> torch.Tensor:
-        from ...engine.runtime import to_numpy
+        from ...engine.runtime import memory_limit, to_numpy
 
-        hooks = hooks_for(self.bridge, transformer_options)
+        if self.run is not None:
+            expect(self.run, transformer_options.get("uuids", ()))
+            transformer_options = {**transformer_options, **self.run.arrangement.overrides}
         mention_unknown(self.bridge, transformer_options, self.mentioned_options)
         if conds.get("control") is not None:
             refuse("ControlNet")
+        steps = list(self._steps(x, timesteps, context, transformer_options, conds))
+        velocities = np.empty(x.shape, np.float32)
+        with memory_limit(self.run.mlx_limit) if self.run else nullcontext():
+            for first in range(0, len(steps), self.together):
+                group = self.engine_model.together(steps[first : first + self.together])
+                for index in range(first, first + len(group)):
+                    velocities[index] = to_numpy(group.pop(0))
+                    if not np.isfinite(velocities[index]).all():
+                        refuse_non_finite(f"at timestep {timesteps[index]:.4g} in {self.plan.precision}")
+        return torch.from_numpy(velocities).to(x.device)
+
+    def _steps(
+        self, x: torch.Tensor, timesteps: torch.Tensor, context: torch.Tensor, options: Options, conds: dict[str, Any]
+    ) -> Iterator[Step[Any]]:
+        """One for each picture of the batch."""
+        hooks, next_sigma = hooks_for(self.bridge, options), _next_sigma(options)
         batches = [_floats(batch) for batch in conds.get("ref_latents") or ()]
         sigmas = _floats(timesteps) / np.float32(self.bridge.timestep_scale)
-        next_sigma = _next_sigma(transformer_options)
-        velocities = []
         for index, (latent, sigma, text) in enumerate(zip(_floats(x), sigmas.tolist(), _floats(context), strict=True)):
+            own, length = own_conds(conds, index)
             references = tuple(batch[index] for batch in batches)
-            step = self.bridge.step(
-                Step(latent, sigma, text, references, next_sigma, hooks), conds, transformer_options
-            )
+            step = self.bridge.step(Step(latent, sigma, text[:length], references, next_sigma, hooks), own, options)
             for hook in hooks:
                 step = hook.before_step(step)
-            velocities.append(to_numpy(self.engine_model(step)))
-            if not np.isfinite(velocities[-1]).all():
-                refuse_non_finite(f"at timestep {timesteps[index]:.4g} in {self.plan.precision}")
-        return torch.from_numpy(np.stack(velocities)).to(x.device)
+            yield step
 
 
 def _floats(tensor: torch.Tensor) -> Floats:
@@ -111,10 +129,14 @@ def load_denoiser(origin: Origin, model_class: Callable[[Any], Any], job: Job, p
     """No weights are read until a sampler asks for them."""
     config = origin.bridge.model_config(job.checkpoint.architecture)
     config.set_inference_dtype(MlxDenoiser.dtype, None)
-    model = host.model_without_denoiser(config)
+    model = host.extend(host.model_without_denoiser(config), JoinsPrompts)
     model.diffusion_model = MlxDenoiser(origin.bridge, model_class, job, plan)
     model.memory_required = model.diffusion_model.memory_required
     # On the main device, which is mps on a Mac, ComfyUI weighs this model against all the others.
     patcher = MlxPatcher(model, comfy.model_management.get_torch_device(), torch.device("cpu"))
     add_guard(patcher, origin).add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "qwenbridge.mlx", run_on_mlx)
+    add_wrapper_with_key(
+        WrappersMP.PREPARE_SAMPLING, "qwenbridge.mlx", prepare_second_model, patcher.model_options, True
+    )
+    patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, "qwenbridge.mlx", end_second_model)
     return patcher

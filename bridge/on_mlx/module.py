@@ -3,13 +3,15 @@
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
 import comfy.utils
+import torch
 
-from ...checkpoints.memory import Plan, weight_bytes
+from ...checkpoints.memory import Plan
 from ...checkpoints.memory_plan import Job
 from ..lora.patches import EnginePatches
 from .placeholders import Placeholder
@@ -24,10 +26,10 @@ class MlxModule(Placeholder):
 
         super().__init__()
         checkpoint = job.checkpoint
-        self.job, self.checkpoint, self.plan, self.nesting = job, checkpoint, plan, nesting
-        self.resident = Resident(
-            build, checkpoint, plan, comfy.model_management.throw_exception_if_processing_interrupted
-        )
+        self.job, self.checkpoint, self.nesting = job, checkpoint, nesting
+        self.chosen_plan = plan  # the loader's. A run may stream other blocks
+        self.resident = Resident(build, job, plan, comfy.model_management.throw_exception_if_processing_interrupted)
+        self.run: Any = None  # a denoiser's `admission.Run`, while a sampler uses it
         self.patches = EnginePatches({}, "", checkpoint)
         self.parts: dict[str, Any] = {}  # for a placeholder that stands for rows of another weight: which, and where
         # When a loader leaves the graph, ComfyUI drops its models without unloading them.
@@ -44,25 +46,24 @@ class MlxModule(Placeholder):
         """The MLX `Model`, or None until ComfyUI loads it."""
         return self.resident.model
 
-    def held_names(self) -> Sequence[str]:
-        """The tensors that stay in memory while the model is loaded."""
-        return () if self.plan.streamed else self.job.names
+    @property
+    def plan(self) -> Plan:
+        return self.resident.plan
 
-    def bytes_with(self, patches: EnginePatches, plan: Plan) -> int:
-        branches = 0 if self.plan.streamed else patches.branch_values * plan.activation_size
-        return weight_bytes(self.checkpoint, plan, self.held_names(), patches.dense) + branches
+    def job_with(self, patches: EnginePatches) -> Job:
+        if patches.added != self.job.patched:
+            self.job = replace(self.job, patched=patches.added)
+        return self.job
 
-    def loaded_bytes(self) -> int:
-        """What the model holds now: its weights, what patches add, and what it keeps for the next run."""
-        if self.resident.model is None or self.plan.streamed:
-            return self.resident.nbytes
-        dense = self.patches.dense.intersection(self.held_names())
-        branches = self.patches.branch_values * self.plan.activation_size
-        return self.resident.nbytes + weight_bytes(self.checkpoint, self.plan, dense, dense) + branches
+    def forget_results_over(self, room: int) -> None:
+        """What the last run left cached must not be more than this one is counted to cache."""
+        if (model := self.engine_model) is not None and model.memo.nbytes > room:
+            model.memo.end_run(0)
 
     def load(self, patches: EnginePatches) -> None:
         """Build the model with these patches. A load that fails or is cancelled leaves nothing behind."""
-        progress = comfy.utils.ProgressBar(max(len(self.held_names()), 1))
+        streamed = sum(len(self.job.blocks.get(block, ())) for block in self.plan.streamed)
+        progress = comfy.utils.ProgressBar(max(len(self.job.names) - streamed, 1))
         self.patches = patches
         try:
             self.resident.load(patches, lambda: progress.update(1))
@@ -70,3 +71,9 @@ class MlxModule(Placeholder):
             if self.resident.model is None:
                 traceback.clear_frames(sys.exc_info()[2])  # they hold the half-built model
                 self.resident.unload()
+
+
+def module_of(model: torch.nn.Module) -> MlxModule | None:
+    """The part on MLX of a model that ComfyUI has loaded."""
+    module = getattr(model, "diffusion_model", model)
+    return module if isinstance(module, MlxModule) else None

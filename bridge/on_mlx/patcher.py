@@ -1,5 +1,6 @@
 """The patcher through which ComfyUI loads, unloads and patches a model on MLX."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -33,10 +34,10 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
         return [key for key in patches if targets[key] in added]
 
     def model_size(self) -> int:
-        return max(self.module.bytes_with(self.engine_patches(), self.module.plan), self.loaded_size())
+        return max(self.module.job_with(self.engine_patches()).weight_bytes(self.module.plan), self.loaded_size())
 
     def loaded_size(self) -> int:
-        return self.module.loaded_bytes()
+        return self.module.resident.nbytes
 
     def load(self, device_to: torch.device | None = None, *args: Any, **options: Any) -> None:
         if self.module.engine_model is None or self.model.current_weight_patches_uuid != self.patches_uuid:
@@ -53,9 +54,13 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
             self.module.resident.unload()
         return super().detach(unpatch_all)
 
-    def partially_unload(self, *args: Any, **options: Any) -> int:
-        """There is nowhere to move a part to, so ComfyUI unloads the whole."""
-        return 0
+    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **options: Any) -> int:
+        """Blocks go back to being only in the file. If they are not enough, ComfyUI unloads the whole."""
+        return self.module.resident.shed(memory_to_free)
+
+    def get_free_memory(self, device: torch.device) -> float:
+        """The sampler asks before it joins conditionings, and the run was admitted with all of them joined."""
+        return math.inf if getattr(self.module, "together", 1) > 1 else float(super().get_free_memory(device))
 
     def add_object_patch(self, name: str, value: Any) -> None:
         self._check_object_patch(name)

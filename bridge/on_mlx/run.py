@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import comfy.model_management
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor
 from comfy.samplers import CFGGuider
 
 from ...errors import USE_TORCH, refuse
-from ...notices import warn
+from ...notices import notify, warn
 from .. import memory
-from ..family import Bridge, Cond
-from ..guard import picture_size
+from ..family import Bridge, Cond, Options
+from ..guard import attached_origin
+from .admission import Run, admit
 from .options import hooks_for
 from .patcher import MlxPatcher
 
@@ -24,15 +27,69 @@ _REFUSED_EXTRAS = {
     "attention_mask_img_shape": "A regional attention mask",
     "unclip_conditioning": "CLIP vision conditioning",
 }
+# Of the time of a run, past which the wait for the disk gets a warning with its remedy.
+_TOLERABLE_WAIT = 1 / 4
+
+_runs: list[Run] = []  # of the sampler that is running. A guider may have a second model
 
 
 def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **named: Any) -> Any:
     """An OUTER_SAMPLE wrapper, inside the guard's."""
     guider = executor.class_obj
-    patcher: MlxPatcher = guider.model_patcher
+    used, idle = _conds_by_use(guider)
+    try:
+        _begin(guider.model_patcher, used, idle, noise.shape, guider.model_options["transformer_options"])
+        start = perf_counter()
+        result = executor(noise, *args, **named)
+    finally:
+        waits = [(run, end(run)) for run in _runs[::-1]]
+    for run, waited in waits:
+        _mention_wait(run, waited, perf_counter() - start)
+    return result
+
+
+def prepare_second_model(
+    executor: WrapperExecutor, patcher: ModelPatcher, shape: Sequence[int], conds: Any, *args: Any, **named: Any
+) -> Any:
+    """A PREPARE_SAMPLING wrapper. A guider's second model passes no other, and none but those in its own options."""
+    if not isinstance(patcher, MlxPatcher) or patcher.module.run is not None:
+        return executor(patcher, shape, conds, *args, **named)
+    origin, listed = attached_origin(patcher), [cond for each in conds.values() for cond in each]
+    assert origin is not None
+    scale = origin.bridge.family.latent_scale
+    origin.bridge.prepare(listed, origin, shape[-1] * scale, shape[-2] * scale)
+    try:
+        _begin(patcher, listed, [], shape, patcher.model_options["transformer_options"]).is_second = True
+        return executor(patcher, shape, conds, *args, **named)
+    except BaseException:
+        if patcher.module.run is not None:
+            end(patcher.module.run)
+        raise
+
+
+def end_second_model(patcher: MlxPatcher) -> None:
+    """An ON_CLEANUP callback. Where the first model is on MLX too, its wrapper does this."""
+    if (run := patcher.module.run) is not None and all(each.is_second for each in _runs):
+        end(run)
+
+
+def expect(run: Run, uuids: Sequence[Any]) -> None:
+    """Some samplers ask for the negative prompt even at cfg 1. Then the run is admitted again, with it."""
+    if any(cond.get("uuid") in uuids for cond in run.idle_conds):
+        run.conds, run.idle_conds = run.conds + run.idle_conds, []
+        admit(_runs)
+
+
+def end(run: Run) -> float:
+    """Returns the seconds for which it has waited for the disk."""
+    _runs.remove(run)
+    run.patcher.module.run = None
+    return memory.end_run(run.patcher.module)
+
+
+def _begin(patcher: MlxPatcher, conds: list[Cond], idle: list[Cond], shape: Sequence[int], options: Options) -> Run:
     denoiser = patcher.model.diffusion_model
-    bridge, options = denoiser.bridge, guider.model_options["transformer_options"]
-    conds = _conds_in_use(guider)
+    bridge = denoiser.bridge
     hooks_for(bridge, options)
     patcher.check_object_patches()
     _refuse_extras(bridge, conds)
@@ -43,18 +100,33 @@ def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **nam
         warn(f"Select Model Device does not move a model on MLX. To run it on {patcher.load_device}, {USE_TORCH}.")
 
     denoiser.mentioned_options.clear()
-    denoiser.working_bytes = memory.admit_sampling(patcher, bridge, conds, picture_size(bridge.family, noise), options)
-    try:
-        return executor(noise, *args, **named)
-    finally:
-        memory.end_run(denoiser)
+    run = Run(patcher, bridge, conds, shape, options, idle)
+    admit([*_runs, run])
+    _runs.append(run)
+    denoiser.run = run
+    return run
 
 
-def _conds_in_use(guider: CFGGuider) -> list[Cond]:
-    """At cfg 1 the plain guider never evaluates the negative prompt."""
+def _conds_by_use(guider: CFGGuider) -> tuple[list[Cond], list[Cond]]:
+    """Those that will be evaluated, and the others. At cfg 1 the plain guider leaves the negative prompt out."""
     is_unguided = type(guider) is CFGGuider and math.isclose(guider.cfg, 1)
-    skips_negative = is_unguided and not guider.model_options.get("disable_cfg1_optimization")
-    return [cond for name, conds in guider.conds.items() for cond in conds if not skips_negative or name != "negative"]
+    idle = ("negative",) if is_unguided and not guider.model_options.get("disable_cfg1_optimization") else ()
+    used = [cond for name, conds in guider.conds.items() for cond in conds if name not in idle]
+    return used, [cond for name in idle for cond in guider.conds.get(name, ())]
+
+
+def _mention_wait(run: Run, waited: float, seconds: float) -> None:
+    plan, work, *_ = run.arrangement
+    if not plan.streamed:
+        return
+    said = (
+        f"{memory.kept_and_streamed(run.job, plan)}. "
+        f"Waited {waited:.1f} s for the disk, {waited / seconds:.0%} of the time."
+    )
+    if waited > _TOLERABLE_WAIT * seconds:
+        warn(f"{said} {memory.against_streaming(run.job, plan, work)}")
+    else:
+        notify(said)
 
 
 def _refuse_extras(bridge: Bridge, conds: Sequence[Cond]) -> None:

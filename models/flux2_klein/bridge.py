@@ -60,7 +60,8 @@ class Flux2KleinBridge(Bridge):
         if not self._caches_references(options):
             return super().footprint(architecture, conds, target, options)
         texts, references = zip((0, 0), *map(self.tokens, conds), strict=True)
-        cached = architecture.cached_values(sum(texts), 0) + architecture.reference_cache_values(max(references))
+        sets = {tuple(each.data_ptr() for each in cond["reference_latents"]): self.tokens(cond)[1] for cond in conds}
+        cached = architecture.cached_values(sum(texts), 0) + architecture.reference_cache_values(sum(sets.values()))
         return Footprint(max(target + max(texts), *references), cached)
 
     def _caches_references(self, options: Options) -> bool:

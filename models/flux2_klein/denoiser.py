@@ -23,6 +23,7 @@ from ...engine.layers import (
     swiglu,
 )
 from ...engine.memo import Memo
+from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
 from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
@@ -96,7 +97,7 @@ class SingleBlock:
         return add_gated(x[queries], modulation[2], self.linear2(mixed))
 
 
-class Model:
+class Model(Denoiser):
     def __init__(self, weights: Weights) -> None:
         architecture = weights.checkpoint.architecture
         self.runtime = weights.runtime
@@ -112,7 +113,7 @@ class Model:
         self.final_linear = weights.linear("final_layer.linear")
         self.memo = Memo()
 
-    def __call__(self, step: Step[Floats]) -> mx.array:
+    def forward(self, step: Step[Floats]) -> Pass[mx.array]:
         """The velocity, [128, H, W] as the latent is.
 
         The KV variant isolates its references, so their keys and values depend on neither prompt, seed nor step.
@@ -139,15 +140,11 @@ class Model:
             queries = slice(len(text), len(text) + len(target)) if place.is_last else ALL_TOKENS
             return block(x, modulation, rope, attentions[len(self.double_blocks) + place.number], queries)
 
-        def through_double_blocks() -> mx.array:
-            xs = self.double_blocks.run(
-                {"txt": text_states, "img": mx.concatenate([target, *reference_states])}, double, step.hooks
-            )
-            return mx.concatenate(list(xs.values()))
+        def through_double_blocks() -> Pass[mx.array]:  # a function, so that no name holds an earlier state
+            start = {"txt": text_states, "img": mx.concatenate([target, *reference_states])}
+            return mx.concatenate(list((yield from self.double_blocks.in_turns(start, double, step.hooks)).values()))
 
-        x = self.single_blocks.run(
-            through_double_blocks(), single, step.hooks
-        )  # so that no name holds an earlier state
+        x = yield from self.single_blocks.in_turns((yield from through_double_blocks()), single, step.hooks)
         shift, scale = _modulation(self.final_modulation(time), 2)
         return self.final_linear(modulated(x, scale, shift)).T.reshape(latent.shape)
 

@@ -10,7 +10,8 @@ import torch
 from comfy import model_base, supported_models
 
 from ... import demo, host
-from ...bridge.family import Bridge, Cond, Options, Origin
+from ...bridge.family import Bridge, Cond, Footprint, Options, Origin
+from ...checkpoints.qwen import Tower
 from ...encoders.prepared import CONDITIONING_KEY, Prepared
 from ...encoders.prompt import PromptTokenizer
 from ...engine.step import Floats, Step, TokenPrompt
@@ -84,6 +85,15 @@ class HiDreamO1Bridge(Bridge):
         context: Context = cond[_CONTEXT]
         grids = context.pictures.patch_grids if context.pictures else []
         return len(context.ids), sum(rows * columns for rows, columns in grids)
+
+    def footprint(self, architecture: HiDreamO1, conds: Sequence[Cond], target: int, options: Options) -> Footprint:
+        tokens, cached, _ = super().footprint(architecture, conds, target, options)
+        pictures = filter(None, (cond[_CONTEXT].pictures for cond in conds))
+        patches = [len(each.references.vision.pixel_values) for each in pictures if each.references.vision]
+        if architecture.tower is None or not patches:
+            return Footprint(tokens, cached)
+        features = sum(patches) // Tower.merge**2 * (1 + len(architecture.tower.deepstack_blocks)) * architecture.width
+        return Footprint(tokens, cached + features, max(patches))
 
 
 def _check_prompt(cond: Cond) -> None:

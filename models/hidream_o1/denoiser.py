@@ -7,6 +7,7 @@ import numpy as np
 
 from ...engine.layers import ALL_TOKENS, KeysValues, TimeEmbedding, attention_with_past, keys_values_of, rms_norm
 from ...engine.memo import Memo
+from ...engine.passes import Denoiser, Pass
 from ...engine.qwen3 import Decoder, DecoderLayer
 from ...engine.step import Floats, Ids, Place, Step, TokenPrompt
 from ...engine.vision import encode_images
@@ -16,7 +17,7 @@ from ...families import HIDREAM_O1
 PATCH = HIDREAM_O1.token_side
 
 
-class Model:
+class Model(Denoiser):
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.runtime = weights.runtime
@@ -29,7 +30,7 @@ class Model:
         self.final_layer = weights.linear("final_layer2.linear")
         self.memo = Memo()
 
-    def __call__(self, step: Step[TokenPrompt]) -> mx.array:
+    def forward(self, step: Step[TokenPrompt]) -> Pass[mx.array]:
         """The velocity, [3, H, W] as the pixels and the references are. The prompt's ids end with the time token."""
         pixels, references, (ids, positions, images) = step.latent, step.references, step.text
         known = len(ids) - 1  # the tokens before the time token attend only to each other, so no step changes them
@@ -48,7 +49,7 @@ class Model:
             queries = slice(1, 1 + len(target)) if place.is_last else ALL_TOKENS
             return layer(x, rope, attention_with_past(prefix[place.number], self.runtime), queries)
 
-        x = self.layers.run(mx.concatenate([time, target, *reference_states]), through, step.hooks)
+        x = yield from self.layers.in_turns(mx.concatenate([time, target, *reference_states]), through, step.hooks)
         _, height, width = pixels.shape
         patches = self.final_layer(self.norm(x)).reshape(height // PATCH, width // PATCH, 3, PATCH, PATCH)
         clean = patches.transpose(2, 0, 3, 1, 4).reshape(pixels.shape)

@@ -22,6 +22,7 @@ from ...engine.layers import (
     swiglu,
 )
 from ...engine.memo import Memo
+from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
 from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
@@ -65,7 +66,7 @@ class Block:
         return add_gated(x, modulation.mlp_gate, self.out(hidden))
 
 
-class Model:
+class Model(Denoiser):
     def __init__(self, weights: Weights) -> None:
         self.runtime = weights.runtime
         self.img_in = weights.linear("img_in")
@@ -77,7 +78,7 @@ class Model:
         self.norm_out, self.proj_out = weights.linear("norm_out.linear"), weights.linear("proj_out")
         self.memo = Memo()
 
-    def __call__(self, step: Step[Floats]) -> mx.array:
+    def forward(self, step: Step[Floats]) -> Pass[mx.array]:
         """The velocity, [64, H, W] as the latent is.
 
         Unless it is kept, the prefix passes each block just ahead of the target, and needs one block's memory.
@@ -97,7 +98,7 @@ class Model:
         def through(block: Block, x: mx.array, _: Place) -> mx.array:
             return block(x, modulation, rope, attention_with_past(next(pasts), self.runtime))
 
-        x = self.blocks.run(self._embed(latent), through, step.hooks)
+        x = yield from self.blocks.in_turns(self._embed(latent), through, step.hooks)
         return self.proj_out(modulated(x, self.norm_out(time)[0])).T.reshape(latent.shape)
 
     def _rounded_time(self, sigma: float) -> float:

@@ -1,13 +1,13 @@
 """Z-Image: caption and picture are refined apart, then pass one stack of blocks together."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from ...engine.layers import ALL_TOKENS, TimeEmbedding, heads, modulated, rms_norm, silu, swiglu
 from ...engine.memo import Memo
+from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
 from ...engine.step import Floats, Hook, Place, Step
 from ...engine.weights import Weights
@@ -44,7 +44,7 @@ class Block:
         return x + mx.fast.rms_norm(self.w2(swiglu(self.w1(normed), self.w3(normed))), scales[3], EPS)
 
 
-class Model:
+class Model(Denoiser):
     def __init__(self, weights: Weights) -> None:
         architecture = weights.checkpoint.architecture
         self.runtime = weights.runtime
@@ -60,7 +60,7 @@ class Model:
         self.memo = Memo()
         self._sigma: float | None = None
 
-    def __call__(self, step: Step[Floats]) -> mx.array:
+    def forward(self, step: Step[Floats]) -> Pass[mx.array]:
         """The velocity, [16, H, W] as the latent is."""
         latent, sigma, text = step.latent, step.sigma, step.text
         channels, height, width = latent.shape
@@ -76,13 +76,17 @@ class Model:
             self.memo.forget("picture")
             self._sigma = sigma
         key = (latent, start if rows * columns % TOKEN_MULTIPLE else 0)
-        refine = partial(self._picture, latent, rope[start:], time, step.hooks)
-        picture = refine() if step.hooks else self.memo.get("picture", key, refine)  # a hook is in no key
+        mine: list[mx.array] = []
+        refined = mine if step.hooks else self.memo.get("picture", key, lambda: mine)  # a hook is in no key
+        if refined is mine:
+            mine.append((yield from self._picture(latent, rope[start:], time, step.hooks)))
+        else:
+            yield from self.noise_refiner.sit_out()
 
         def through(block: Block, x: mx.array, place: Place) -> mx.array:
             return block(x, rope, time, slice(start, end) if place.is_last else ALL_TOKENS)
 
-        x = self.layers.run(mx.concatenate([caption, picture]), through, step.hooks)
+        x = yield from self.layers.in_turns(mx.concatenate([caption, *refined]), through, step.hooks)
         x = self.final_linear(modulated(x, self.final_modulation(silu(time))[0]))
         patches = x.reshape(rows, columns, PATCH, PATCH, channels).transpose(4, 0, 2, 1, 3)
         return -patches.reshape(channels, rows * PATCH, columns * PATCH)[:, :height, :width]
@@ -92,12 +96,12 @@ class Model:
         rope = self._rope(len(x), 0, 0)
         return self.context_refiner.run(x, lambda block, x, _: block(x, rope))
 
-    def _picture(self, latent: Floats, rope: Rope, time: mx.array, hooks: Sequence[Hook]) -> mx.array:
+    def _picture(self, latent: Floats, rope: Rope, time: mx.array, hooks: Sequence[Hook]) -> Pass[mx.array]:
         channels, height, width = latent.shape
         even = np.pad(latent, ((0, 0), (0, -height % PATCH), (0, -width % PATCH)), mode="wrap")
         patches = self.runtime.array(even).reshape(channels, -1, PATCH, even.shape[2] // PATCH, PATCH)
         x = _filled(self.x_embedder(patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)), self.x_pad_token)
-        return self.noise_refiner.run(x, lambda block, x, _: block(x, rope, time), hooks)
+        return self.noise_refiner.in_turns(x, lambda block, x, _: block(x, rope, time), hooks)
 
     def _rope(self, caption_length: int, rows: int, columns: int) -> Rope:
         caption = np.arange(1, caption_length + 1)[:, None] * np.array([1, 0, 0])

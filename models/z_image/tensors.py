@@ -26,6 +26,7 @@ class ZImage(Denoiser):
     modulation_width: int = 256
 
     family = Z_IMAGE
+    prompt_stacks = ("context_refiner",)
     signature = ("cap_embedder.1.weight", "cap_pad_token", "x_embedder.weight", "final_layer.linear.weight")
     other_names: ClassVar = {
         "*.attention.qkv": ("*.attention.to_q", "*.attention.to_k", "*.attention.to_v"),

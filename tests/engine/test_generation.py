@@ -34,7 +34,7 @@ def generated(path, count, ids=IDS, **plan):
 
 
 def test_greedy_tokens_are_those_of_transformers_while_the_cache_grows(path, monkeypatch):
-    monkeypatch.setattr(generation, "_SPARE_TOKENS", 4)
+    monkeypatch.setattr(generation, "SPARE_TOKENS", 4)
     expected = greedy(oracles.transformers_qwen3(QWEN3, tiny.weights(QWEN3)), IDS, 30)
     assert generated(path, 30) == expected
     assert len(set(expected)) > 15

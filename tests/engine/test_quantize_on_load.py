@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 from qwenbridge.checkpoints.memory import Plan, weight_bytes
+from qwenbridge.checkpoints.memory_plan import Job
 from qwenbridge.engine.resident import Resident
 from qwenbridge.models import open_checkpoint
 from qwenbridge.models.flux2_klein.tensors import Flux2Klein
@@ -70,22 +71,13 @@ def test_a_model_strays_further_with_fewer_bits(tmp_path, family):
         assert rounding / 4 < error < 4 * rounding
 
 
-@pytest.fixture
-def fresh_buffers():
-    """MLX may hand out a used buffer that is a page or two too large, which shows at these sizes."""
-    limit = mx.set_cache_limit(0)
-    mx.clear_cache()
-    yield
-    mx.set_cache_limit(limit)
-
-
-@pytest.mark.usefixtures("fresh_buffers")
+@pytest.mark.usefixtures("exact_memory")
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("quantize", ["none", *ROUNDING])
 @pytest.mark.parametrize("family", DENOISERS)
 def test_the_counted_bytes_are_what_mlx_holds(mixed, family, quantize, precision):
     checkpoint, plan = open_checkpoint(mixed[family]), Plan(precision, quantize)
-    resident = Resident(DENOISERS[family][1], checkpoint, plan, lambda: None)
+    resident = Resident(DENOISERS[family][1], Job.sampling(checkpoint), plan, lambda: None)
     resident.load({}, lambda: None)
     assert resident.nbytes == weight_bytes(checkpoint, plan)
     loaded = mx.get_active_memory()
@@ -99,6 +91,6 @@ def test_loading_converts_one_tensor_at_a_time(tmp_path):
     gc.collect()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    Resident(DENOISERS["qwen_image_21"][1], checkpoint, plan, lambda: None).load({}, lambda: None)
+    Resident(DENOISERS["qwen_image_21"][1], Job.sampling(checkpoint), plan, lambda: None).load({}, lambda: None)
     largest_in_float32 = 4 * 768 * 128
     assert mx.get_peak_memory() - before < weight_bytes(checkpoint, plan) + 3 * largest_in_float32

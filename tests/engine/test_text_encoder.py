@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.engine import text_encoder
 from qwenbridge.engine.vision import encode_images
 from qwenbridge.families import IMAGE_PAD_ID, PAD_ID, VISION_END_ID, VISION_START_ID
@@ -38,14 +37,6 @@ def qwen3_vl(tmp_path_factory):
     path, oracle = built(tmp_path_factory, tiny.QWEN3_VL, oracles.transformers_qwen3_vl)
     oracle.model.language_model.norm = torch.nn.Identity()
     return path, oracle.model
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """The names of the tensors that are opened, in order."""
-    names, read = [], FileTensor.read
-    monkeypatch.setattr(FileTensor, "read", lambda tensor: names.append(tensor.name) or read(tensor))
-    return names
 
 
 def with_images(*prompt):
@@ -87,7 +78,7 @@ def test_only_the_used_layers_and_embedding_rows_are_read(qwen3, reads):
     assert {name.split(".")[2] for name in reads if ".layers." in name} == {"0", "1", "2"}
     assert [name for name in reads if ".layers." not in name] == ["model.embed_tokens.weight"]
     one_layer = sum(4 * np.prod(shape) for name, shape in QWEN3.shapes().items() if ".layers.0." in name)
-    assert mx.get_peak_memory() - before < 1.5 * one_layer
+    assert mx.get_peak_memory() - before < 2.5 * one_layer  # the one in use, and the next
 
 
 def test_qwen3_vl_equals_transformers_on_text(qwen3_vl, reads):

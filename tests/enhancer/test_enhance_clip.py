@@ -132,7 +132,7 @@ def test_an_encoder_too_large_to_keep_is_read_for_one_reply(load, monkeypatch):
 
 
 def test_generation_that_cannot_fit_is_refused_with_a_setting_that_does(load, monkeypatch):
-    monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.06")
+    monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.08")
     with pytest.raises(QwenBridgeError, match=r"Generating with head.safetensors needs .* precision to bfloat16"):
         written(partial(clip_chat, load("head")))
 

@@ -136,7 +136,7 @@ KLEIN, QWEN = FILES["flux2_klein"], FILES["qwen_image_21"]
     ],
 )
 def test_files_that_do_not_belong_together_are_refused_unread(monkeypatch, files, strays, engine, changes, message):
-    for owner, reader in ((FileTensor, "read"), (comfy.utils, "load_torch_file")):
+    for owner, reader in ((FileTensor, "read_into"), (comfy.utils, "load_torch_file")):
         monkeypatch.setattr(owner, reader, lambda *_, **__: pytest.fail("weights were read"))
     with pytest.raises(QwenBridgeError, match=message):
         calls.load(files["z_image"], engine, **changes)

@@ -124,14 +124,14 @@ def test_it_holds_the_memory_that_was_counted_and_gives_it_back(own, draw):
 
 def test_a_job_that_cannot_fit_is_refused(monkeypatch, loaded, draw):
     monkeypatch.setenv(machine.BUDGET_VARIABLE, "0.0001")
-    with pytest.raises(QwenBridgeError, match="This job needs about"):
+    with pytest.raises(QwenBridgeError, match="this job needs about"):
         draw(loaded.model)
 
 
 def test_a_step_knows_its_sigma_and_the_next(monkeypatch, family, loaded, draw):
     steps, model_class = [], registry.denoiser_class(family)
-    forward = model_class.__call__
-    monkeypatch.setattr(model_class, "__call__", lambda model, each: steps.append(each) or forward(model, each))
+    forward = model_class.forward
+    monkeypatch.setattr(model_class, "forward", lambda model, each: steps.append(each) or forward(model, each))
     model = loaded.model
     sigmas = torch.tensor([0.9, 0.5, 0.0])
     prompts = calls.encode(loaded.clip)

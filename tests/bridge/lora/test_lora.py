@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from qwenbridge import QwenBridgeError
-from qwenbridge.checkpoints.source import FileTensor
 from support import calls, loras, quantised, tiny
 from support.compare import relative_error
 from support.files import encode, sample
@@ -163,12 +162,12 @@ def test_a_weak_lora_keeps_its_effect_on_4_bit_weights(models, files, load):
     assert relative_error(effect(calls.load(files["z_image"], quantize="4bit").model), effect(full)) < 0.5
 
 
-def test_another_strength_reads_no_weights_again(monkeypatch, models, files, load):
+def test_another_strength_reads_no_weights_again(reads, models, files, load):
     _, prompts = load("z_image", "mlx")
     model = calls.load(files["z_image"], quantize="8bit").model
     name = loras.write(models, loras.lora(loras.matrices(tiny.Z_IMAGE)))
-    first, reads, read = calls.sample(with_lora(model, name), prompts, steps=1), [], FileTensor.read
-    monkeypatch.setattr(FileTensor, "read", lambda header, entry: reads.append(entry.name) or read(header, entry))
+    first = calls.sample(with_lora(model, name), prompts, steps=1)
+    reads.clear()
     assert relative_error(calls.sample(with_lora(model, name, 0.5), prompts, steps=1), first) > 0.01
     assert reads == []
 

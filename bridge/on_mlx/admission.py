@@ -1,0 +1,157 @@
+"""Whether a sampling run fits the budget, and with which blocks streamed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
+
+from ...checkpoints.memory import Plan, gigabytes, sampler_bytes, vision_bytes, waiting_bytes, working_bytes
+from ...checkpoints.memory_plan import Job, Patched, Work
+from ...errors import QwenBridgeError
+from ...notices import warn
+from .. import machine, memory
+from ..family import Bridge, Cond, Options
+from .patcher import MlxPatcher
+
+
+class Arrangement(NamedTuple):
+    """How a run is made to fit. None of it changes the picture."""
+
+    plan: Plan
+    work: Work
+    overrides: Options  # of the run's `transformer_options`
+    together: int = 1  # how many passes go through each block before the next is read
+
+
+@dataclass(eq=False)
+class Run:
+    """One model's part in a sampler's run."""
+
+    patcher: MlxPatcher
+    bridge: Bridge
+    conds: list[Cond]
+    shape: Sequence[int]  # of the batch of latents
+    options: Options
+    idle_conds: list[Cond] = field(default_factory=list)  # that the sampler is not expected to ask for
+    is_second: bool = False  # the guider's own model is another
+    arrangement: Arrangement = field(init=False)
+    mlx_limit: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.job: Job = self.patcher.module.job_with(self.patcher.engine_patches())
+        self.plan: Plan = self.patcher.module.chosen_plan
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.shape[-1] * self.bridge.family.latent_scale, self.shape[-2] * self.bridge.family.latent_scale
+
+    def sampler_bytes(self) -> int:
+        return sampler_bytes(math.prod(self.shape), len(self.conds), self.shape[0] * sum(map(_values, self.conds)))
+
+    def work(self, plan: Plan, overrides: Options, together: int = 1) -> Work:
+        checkpoint, batch = self.job.checkpoint, self.shape[0]
+        denoiser, target = checkpoint.architecture, math.prod(self.size) // self.bridge.family.token_side**2
+        variants = [variant for cond in self.conds for variant in _variants(cond, batch)]
+        footprint = self.bridge.footprint(denoiser, variants, target, {**self.options, **overrides})
+        longest = target + max(map(sum, map(self.bridge.tokens, self.conds)), default=0)
+        inputs = math.prod(self.shape[1:]) + max(map(_values, self.conds), default=0)
+        passing = working_bytes(
+            denoiser, plan, footprint.tokens, inputs, has_branches=self.job.patched.branch_values > 0
+        )
+        if footprint.patches:
+            passing = max(passing, vision_bytes(checkpoint, plan, footprint.patches))
+        # A model may keep one hidden state of each picture for that step's other passes.
+        cached = (footprint.cached_values + batch * target * denoiser.width) * plan.activation_size
+        waiting = (together - 1) * waiting_bytes(denoiser, plan, longest, inputs)
+        return Work(passing, cached + waiting + self.sampler_bytes())
+
+    def least_need(self, plan: Plan | None = None) -> int:
+        plan = plan or self.plan
+        return min(self.job.least_need(plan, self.work(plan, each)) for each in ({}, self.bridge.without_cache()))
+
+    def arranged(self, budget: int) -> Arrangement | None:
+        """Reading blocks again costs less than computing a prefix again, so the model's cache is the last to go."""
+        for overrides in ({}, self.bridge.without_cache()):
+            if (alone := self._fitting(budget, overrides, 1)) is None:
+                continue
+            passes = len(self.conds) * self.shape[0] if alone.plan.streamed.intersection(self.job.cycle) else 1
+            groups = (math.ceil(passes / 2**halvings) for halvings in range((passes - 1).bit_length()))
+            return next(filter(None, (self._fitting(budget, overrides, together) for together in groups)), alone)
+        return None
+
+    def _fitting(self, budget: int, overrides: Options, together: int) -> Arrangement | None:
+        work = self.work(self.plan, overrides, together)
+        plan = self.job.fitting(self.plan, work, budget)
+        return None if plan is None else Arrangement(plan, work, overrides, together)
+
+
+def admit(runs: Sequence[Run]) -> None:
+    """Arrange the runs of all models that a sampler uses at once and make room for them, or refuse the job."""
+    least = [run.least_need() for run in runs]
+    spare = machine.memory_budget() - sum(least)
+    needs = []
+    for run, its_least in zip(runs, least, strict=True):
+        if (arrangement := run.arranged(its_least + spare)) is None:
+            _refuse(run, sum(least) - its_least)
+        needs.append(run.job.need(arrangement.plan, arrangement.work))
+        spare -= needs[-1] - its_least
+        if arrangement.overrides:
+            warn(
+                "There is no room to keep the work on prompt and references, so each step repeats it. "
+                "Fewer references, or a lower resolution for them, are faster."
+            )
+        run.arrangement = arrangement
+        run.patcher.module.resident.follow(arrangement.plan)
+        run.patcher.module.forget_results_over(arrangement.work.lasting - run.sampler_bytes())
+    memory.make_room(sum(needs), *(run.patcher.model for run in runs))
+    for run in runs:
+        run.mlx_limit = memory.mlx_limit(run.arrangement.work, sum(each.sampler_bytes() for each in runs))
+
+
+def _variants(cond: Cond, batch: int) -> Iterator[Cond]:
+    """A conditioning may hold a batch of texts or of references. The model caches its work on each combination."""
+    references: Sequence[Any] = cond.get("reference_latents") or []
+    for index in range(min(batch, math.lcm(*map(len, (cond["cross_attn"], *references))))):
+        yield cond | {"reference_latents": [each[index % len(each)][None] for each in references]}
+
+
+def _values(cond: Cond) -> int:
+    """How many numbers a conditioning gives the model for one picture."""
+    return sum(math.prod(each.shape[1:]) for each in (cond["cross_attn"], *(cond.get("reference_latents") or [])))
+
+
+def _refuse(run: Run, beside: int) -> NoReturn:
+    """`beside` is the least that the sampler's other models need."""
+    budget, (width, height), batch = machine.memory_budget(), run.size, run.shape[0]
+    pictures = f"{batch} pictures of " * (batch > 1)
+    others = f", {gigabytes(beside)} of it for the guider's other model," if beside else ""
+    raise QwenBridgeError(
+        f"Even with its blocks streamed, this job needs about {gigabytes(run.least_need() + beside)}{others} for "
+        f"{pictures}{width} x {height} and its prompts, and the machine has room for {gigabytes(budget)}. "
+        f"{_remedy(run, budget - beside)}"
+    )
+
+
+def _remedy(run: Run, room: int) -> str:
+    if dense := run.job.patched.dense:
+        plain = replace(run)
+        plain.job = replace(run.job, patched=Patched())
+        if plain.least_need() <= room:
+            return (
+                f"A DoRA, LoHa, diff or merge makes {len(dense)} of its tensors anew, such as {min(dense)}, and those "
+                "cannot be streamed. Use a plain LoRA or LoKr, or a model file with the change merged in."
+            )
+    batch, channels, rows, columns = run.shape
+    for fewer in (batch >> halvings for halvings in range(1, batch.bit_length())):
+        if replace(run, shape=(fewer, channels, rows, columns)).least_need() <= room:
+            return f"A batch of {fewer} fits."
+    if setting := memory.setting_that_fits(
+        run.plan, lambda plan: run.least_need(plan) + machine.memory_budget() - room
+    ):
+        return setting
+    for eighths in range(7, 1, -1):
+        width, height = (max(32, side * eighths // 8 // 32 * 32) for side in run.size)
+        scale = run.bridge.family.latent_scale
+        if replace(run, shape=(1, channels, height // scale, width // scale)).least_need() <= room:
+            return f"{'A' if batch == 1 else 'A single'} picture of {width} x {height} fits."
+    return "Use fewer references or a lower resolution for them, a shorter prompt, or a smaller model."

@@ -1,0 +1,202 @@
+"""A job that is admitted fits: it is refused, or what it takes stays within the budget."""
+
+import gc
+import tracemalloc
+import weakref
+from functools import cache, partial
+
+import comfy.model_management as management
+import comfy.samplers
+import mlx.core as mx
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from qwenbridge import FAMILIES, QwenBridgeError
+from qwenbridge.bridge.on_mlx.admission import Run
+from support import calls, deep, loras
+from support.deep import budget_of, least_budget, with_references
+from support.stock_nodes import call
+
+
+@pytest.fixture(scope="module")
+def deep_files(models, files):
+    with deep.deep_files(models) as written:
+        yield written
+
+
+@pytest.fixture(scope="module")
+def prompts(files):
+    return cache(lambda family, words=2: deep.prompts_for(files[family], words))
+
+
+def share_of_budget(run, budget):
+    """MLX's peak over what the budget leaves beside the sampler's own tensors."""
+    management.unload_all_models()
+    gc.collect()
+    outside, count = [0], Run.sampler_bytes
+    limit, before = mx.set_cache_limit(0), mx.get_active_memory()
+    with budget_of(budget), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "sampler_bytes", lambda own: outside.append(count(own)) or outside[-1])
+        mx.reset_peak_memory()
+        try:
+            run()
+        finally:
+            mx.set_cache_limit(limit)
+    return (mx.get_peak_memory() - before) / (budget - outside[-1])
+
+
+JOBS = st.fixed_dictionaries(
+    {
+        "way": st.sampled_from(["plain", "plain", "mixed", "gguf"]),
+        "precision": st.sampled_from(["float32", "float32", "bfloat16", "float16"]),
+        "quantize": st.sampled_from(["none", "none", "none", "8bit"]),
+        "lora": st.sampled_from([None, None, "lora", "dora"]),
+        "tokens": st.tuples(st.integers(1, 14), st.integers(1, 14)),
+        "batch": st.integers(1, 3),
+        "cfg": st.sampled_from([1, 3]),
+        "words": st.sampled_from([2, 40, 200]),
+        "references": st.tuples(st.integers(0, 2), st.sampled_from([32, 128]), st.integers(1, 3)),
+        "spare": st.sampled_from([0.95, 1, 1, 1.1, 1.5, 3]),
+    }
+)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=10)
+@given(job=JOBS)
+def test_a_job_is_refused_or_mlxs_peak_is_within_the_budget(models, deep_files, prompts, family, job):
+    files, side = deep_files(family, job["way"]), FAMILIES[family].token_side
+    model = calls.load(files, precision=job["precision"], quantize=job["quantize"]).model
+    if job["lora"]:
+        name = loras.write(models, loras.lora(loras.matrices(files.architecture, within="1."), job["lora"]))
+        model = call("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=1.0)[0]
+    conds = with_references(family, prompts(family, job["words"]), *job["references"])
+    latent = calls.empty_latent(*(side * count for count in job["tokens"]), job["batch"])
+    run = partial(calls.sample, model, conds, latent, cfg=job["cfg"], steps=1)
+    least = least_budget(run)
+    try:
+        share = share_of_budget(run, least * job["spare"])
+    except QwenBridgeError as refusal:
+        assert job["spare"] < 1 and "needs about" in str(refusal)
+    else:
+        print("SHARE", family, round(share, 2), job)
+        assert share <= 1
+
+
+class TorchPeak(TorchDispatchMode):
+    """The most bytes that tensors made inside the block, and numpy's arrays, take at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = [each.untyped_storage() for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
+            if not any(storage is other for other in given):
+                self.sizes[storage] = storage.nbytes()
+        self.peak = max(self.peak, sum(self.sizes.values()) + tracemalloc.get_traced_memory()[0])
+        return result
+
+
+@pytest.mark.parametrize(
+    ("sampler", "cfg", "is_masked"),
+    [("auto", 3, False), ("euler", 1, False), ("dpmpp_3m_sde", 3, True), ("uni_pc", 1, True)],
+)
+def test_the_samplers_own_tensors_are_counted(monkeypatch, files, sampler, cfg, is_masked):
+    model, clip, _ = calls.load(files["hidream_o1"])
+    conds, counted, count = calls.encode(clip, "a cat", "blurry"), [], Run.sampler_bytes
+    monkeypatch.setattr(Run, "sampler_bytes", lambda own: counted.append(count(own)) or counted[-1])
+
+    @torch.inference_mode()
+    def run(batch):
+        latent = {"samples": torch.ones(batch, 3, 256, 256)} | (
+            {"noise_mask": torch.ones(1, 64, 64)} if is_masked else {}
+        )
+        if sampler == "auto":
+            return calls.sample(model, conds, latent, cfg=cfg, steps=4)
+        inputs = {"sampler_name": sampler, "cfg": cfg, "steps": 5, "denoise": 0.5, "latent_image": latent}
+        return call("KSampler", model=model, positive=conds[0], negative=conds[1], **inputs)
+
+    run(1)
+    tracemalloc.start()
+    with TorchPeak() as measured:
+        run(3)
+    tracemalloc.stop()
+    print("SAMPLER", sampler, measured.peak / counted[-1], measured.peak / (3 * 3 * 256 * 256 * 4))
+    assert counted[-1] / 3 < measured.peak <= counted[-1]
+
+
+def test_a_batch_that_is_too_large_is_refused_with_one_that_fits(files):
+    model, clip, _ = calls.load(files["hidream_o1"])
+    run = partial(calls.sample, model, calls.encode(clip), steps=1)
+    with budget_of(300e6):
+        with pytest.raises(QwenBridgeError, match=r"1\.\d GB for 16 pictures of 512 x 512.*A batch of 2 fits"):
+            run(calls.empty_latent(512, 512, 16))
+        assert run(calls.empty_latent(512, 512, 2)).any()
+
+
+def dual(first, second, conds):
+    (guider,) = call(
+        "DualModelGuider", model=first, model_negative=second, positive=conds[0], negative=conds[1], cfg=3.0
+    )
+    inputs = {
+        "noise": call("RandomNoise")[0],
+        "sampler": call("KSamplerSelect")[0],
+        "sigmas": torch.tensor([0.9, 0.5, 0]),
+    }
+    with torch.inference_mode():
+        return call("SamplerCustomAdvanced", guider=guider, latent_image=calls.empty_latent(32, 32), **inputs)[0][
+            "samples"
+        ]
+
+
+@pytest.mark.parametrize("first_engine", ["mlx", "torch"])
+def test_a_guiders_second_model_is_admitted_too(deep_files, prompts, first_engine):
+    first, second = (calls.load(deep_files("z_image"), engine).model for engine in (first_engine, "mlx"))
+    run = partial(dual, first, second, prompts("z_image"))
+    expected, alone = run(), least_budget(run)
+    if first_engine == "mlx":
+        with budget_of(alone), pytest.raises(QwenBridgeError, match="of it for the guider's other model"):
+            run()
+    budget = alone * (2 if first_engine == "mlx" else 1)
+    assert share_of_budget(run, budget) <= 1
+    assert second.module.plan.streamed and second.module.run is None
+    with budget_of(budget):
+        assert torch.equal(run(), expected)
+
+
+def test_a_negative_prompt_that_a_sampler_reads_at_cfg_1_is_admitted_then(deep_files, prompts):
+    model = calls.load(deep_files("qwen_image_21")).model
+    conds = with_references("qwen_image_21", prompts("qwen_image_21"), 2, 256)
+
+    @torch.inference_mode()
+    def run(sampler):
+        inputs = {"sampler_name": sampler, "cfg": 1.0, "steps": 2, "latent_image": calls.empty_latent(32, 32)}
+        return call("KSampler", model=model, positive=conds[0], negative=conds[1], **inputs)[0]["samples"]
+
+    assert "euler_cfg_pp" in comfy.samplers.SAMPLER_NAMES
+    expected, budget = run("euler_cfg_pp"), least_budget(partial(run, "euler")) + 7_000_000
+    with budget_of(budget):
+        assert "each step repeats it" not in calls.warned(run, "euler")
+        assert "each step repeats it" in calls.warned(run, "euler_cfg_pp")
+        assert torch.equal(run("euler_cfg_pp"), expected)
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 300), st.lists(st.sampled_from([32, 96, 256]), max_size=2), st.sampled_from([1, 1.2, 8]))
+def test_a_prompt_is_refused_or_its_encoding_is_within_the_budget(files, words, sides, spare):
+    clip = calls.load(files["qwen_image_21"]).clip
+
+    def run():
+        images = [torch.rand(1, side, side, 3) for side in sides]
+        return clip.encode_from_tokens_scheduled(clip.tokenize("cat " * words, images=images))
+
+    share = share_of_budget(run, spare * least_budget(run))
+    print("ENC", share, words, sides, spare)
+    assert share <= 1
