@@ -9,7 +9,8 @@ from pathlib import Path, PurePath, PureWindowsPath
 from ..errors import QwenBridgeError
 from .source import DOWNLOAD_AGAIN, FileTensor, Source
 
-_NUMBERED = re.compile(r"(?<!\d)(?P<number>\d{1,5})(?P<of>[-_]of[-_](?P<count>\d{1,5}))(?!\d)")
+# As transformers, diffusers, mlx-lm and llama.cpp all number them. A trainer's "epoch_3_of_10" is a whole file.
+_NUMBERED = re.compile(r"(?<!\d)(?P<number>0\d{4})(?P<of>-of-(?P<count>0\d{4}))(?!\d)")
 _INDEXES = "*.safetensors.index*.json"
 # In mlx-community's saves of a denoiser that is built on a language model: the layers that the language model lacks.
 EXTRAS = PurePath("extras", "custom_heads.safetensors")
@@ -79,6 +80,6 @@ def _counted(path: Path) -> list[str]:
     if (numbered := _NUMBERED.search(path.name)) is None:
         return [path.name]
     start, end = path.name[: numbered.start()], path.name[numbered.end("number") :]
-    first = 0 if path.with_name(f"{start}{0:0{len(numbered['number'])}}{end}").is_file() else 1
+    first = 0 if path.with_name(f"{start}00000{end}").is_file() else 1
     numbers = range(first, first + int(numbered["count"]))
-    return [f"{start}{number:0{len(numbered['number'])}}{end}" for number in numbers]
+    return [f"{start}{number:05}{end}" for number in numbers]

@@ -113,6 +113,17 @@ def test_each_model_is_listed_once_and_a_saved_workflow_may_name_any_shard(model
     shutil.rmtree(root)
 
 
+@pytest.mark.parametrize("name", ["epoch_{}_of_10", "step-{}000-of-9000"])
+def test_a_trainers_numbered_files_are_each_whole(models, name):
+    paths = [models / "loras" / f"{name.format(number)}.safetensors" for number in (1, 2)]
+    for path in paths:
+        zero_file(SHAPES, path)
+    assert {path.name for path in paths} <= {*LORAS.names()}
+    assert open_checkpoint(paths[1]).source.paths == paths[1:]
+    for path in paths:
+        path.unlink()
+
+
 def test_a_models_stamp_covers_the_parts_in_its_folder(models):
     root, name = models / "diffusion_models" / "stamped", f"stamped/transformer/{MFLUX[0]}"
     write(root / "transformer", MFLUX)
