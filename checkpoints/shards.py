@@ -11,7 +11,7 @@ from .source import DOWNLOAD_AGAIN, FileTensor, Source
 
 # As transformers, diffusers, mlx-lm and llama.cpp all number them. A trainer's "epoch_3_of_10" is a whole file.
 _NUMBERED = re.compile(r"(?<!\d)(?P<number>0\d{4})(?P<of>-of-(?P<count>0\d{4}))(?!\d)")
-_INDEXES = "*.safetensors.index*.json"
+_INDEXES = "[!.]*.safetensors.index*.json"  # not the ._NAME that macOS puts beside each file on an exFAT disk
 # In mlx-community's saves of a denoiser that is built on a language model: the layers that the language model lacks.
 EXTRAS = PurePath("extras", "custom_heads.safetensors")
 

@@ -21,6 +21,7 @@ _PART_FOLDERS: dict[Role, str] = {"text encoder": "text_encoder", "VAE": "vae"}
 _READ_SUFFIXES = (".safetensors", ".sft", GGUF_SUFFIX)
 DENOISER_FOLDERS = ("diffusion_models", "checkpoints")
 _WITHOUT_GGUF = ("loras",)
+_NO_MODELS = (str(shards.EXTRAS), "._*")  # macOS puts the second beside each file on an exFAT disk
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Listing:
     def _first_shards(self) -> Iterator[str]:
         seen = set()
         for name in sorted(self.names):
-            if (path := self.path(name)) is None or is_tower_file(path) or path.match(str(shards.EXTRAS)):
+            if (path := self.path(name)) is None or is_tower_file(path) or any(map(path.match, _NO_MODELS)):
                 continue
             if (model := path.with_name(shards.set_name(path) or path.name)) not in seen:
                 seen.add(model)

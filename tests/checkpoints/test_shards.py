@@ -124,6 +124,18 @@ def test_a_trainers_numbered_files_are_each_whole(models, name):
         path.unlink()
 
 
+def test_a_folder_on_a_disk_where_macos_gives_each_file_a_hidden_companion(models):
+    root = models / "diffusion_models" / "exfat"
+    for part in ("transformer", "vae"):
+        write(root / part, NUMBERED)
+    for path in list(root.glob("*/*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X".ljust(4096))
+    (name,) = (each for each in MODELS.names() if each.startswith(root.name))
+    assert open_checkpoint(MODELS.path(name)).architecture == tiny.QWEN_IMAGE_21
+    assert MODELS.parts(name) == {"VAE": root / "vae" / NUMBERED[0]}
+    shutil.rmtree(root)
+
+
 def test_a_models_stamp_covers_the_parts_in_its_folder(models):
     root, name = models / "diffusion_models" / "stamped", f"stamped/transformer/{MFLUX[0]}"
     write(root / "transformer", MFLUX)
