@@ -60,7 +60,7 @@ def as_transformers(source: Source) -> Source:
 
 
 def _with_tower(decoder: Source) -> Source:
-    """Of the towers whose output is as wide as the decoder, the one whose name is the most like its name."""
+    """Of the towers that fit the decoder, the one whose name is the most like its name."""
     width, towers, notes = decoder.tensors["model.embed_tokens.weight"].shape[-1], [], []
     for path in tower_files(decoder.path):
         try:
@@ -68,8 +68,7 @@ def _with_tower(decoder: Source) -> Source:
         except (QwenBridgeError, OSError) as error:  # it may be another model's, and text needs no tower
             notes.append(f"A vision tower was passed over: {error}")
             continue
-        merger = tower.tensors.get("mm.2.weight")
-        if merger and merger.shape[0] == width and tower.metadata.get("clip.projector_type") == "qwen3vl_merger":
+        if _fits(tower, width):
             towers.append(tower)
     if not towers:
         return replace(decoder, notes=tuple(notes))
@@ -91,6 +90,13 @@ def _with_tower(decoder: Source) -> Source:
         config={**decoder.config, "vision_config": vision},
         notes=(f"{decoder.path.name} sees images through {tower.path.name}.",),
     )
+
+
+def _fits(tower: Source, width: int) -> bool:
+    """Qwen3.5's towers have the same projector type and widths. Only their lack of deepstack mergers tells them."""
+    merger, projector = tower.tensors.get("mm.2.weight"), tower.metadata.get("clip.projector_type")
+    is_qwen3_vl = projector == "qwen3vl_merger" and any(map(_DEEPSTACK.match, tower.tensors))
+    return is_qwen3_vl and merger is not None and merger.shape[0] == width
 
 
 def _renamed(tensors: Mapping[str, FileTensor], words: Mapping[str, str]) -> dict[str, FileTensor]:

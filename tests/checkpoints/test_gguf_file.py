@@ -158,6 +158,13 @@ def test_the_tower_is_the_one_that_fits_and_has_the_nearest_name(tmp_path):
     ]
 
 
+def test_the_tower_of_qwen35_is_not_taken_though_it_is_as_wide(tmp_path):
+    other = replace(SEEING, tower=replace(TOWER, deepstack_blocks=()))
+    gguf_files.write_decoder(tmp_path / "encoder.gguf", SEEING, tiny.weights(SEEING), {})
+    gguf_files.write_tower(tmp_path / "mmproj-F16.gguf", other, tiny.weights(other), {})
+    assert open_checkpoint(tmp_path / "encoder.gguf").architecture.lacks_tower
+
+
 def test_another_language_model_is_named(tmp_path):
     gguf_files.write(tmp_path / "llama.gguf", {"token_embd.weight": torch.ones(2, 2)}, {}, "llama")
     with pytest.raises(QwenBridgeError, match=r"llama.gguf is a language model of llama.cpp's kind llama"):
