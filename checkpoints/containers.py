@@ -20,7 +20,9 @@ def open_source(path: Path) -> Source:
     source = shards.joined(path, [_read(file) for file in files])
     if source.container == GGUF:
         return llama_cpp.as_transformers(source)
-    return _marked_as_vl(quantized_file.opened(source))
+    if _is_vl_without_tower(source):
+        source = replace(source, config={"model_type": "qwen3_vl"})
+    return quantized_file.opened(source)
 
 
 def checkpoint_stamp(path: Path) -> tuple[tuple[str, Stamp], ...]:
@@ -38,11 +40,12 @@ def _read(path: Path) -> Source:
     return read_gguf(path) if is_gguf else read_safetensors(path)
 
 
-def _marked_as_vl(source: Source) -> Source:
-    """mflux may save Qwen3-VL without its tower or its config. Then only its rotary frequencies tell it from Qwen3."""
+def _is_vl_without_tower(source: Source) -> bool:
+    """Qwen3 has the same tensors. mlx-lm's saves differ in their names, and mflux's in their rotary frequencies."""
+    if all(name.startswith("language_model.") for name in source.tensors):
+        return True
     table = source.tensors.get("rotary_emb.inv_freq")
     if table is None or table.dtype != "F32" or len(table.shape) != 1 or table.shape[0] < 2:
-        return source
+        return False
     lowest_of_vl = QWEN3_VL_THETA ** (1 / table.shape[0] - 1)
-    is_vl = abs(table.read()[-1] / lowest_of_vl - 1) < 0.01
-    return replace(source, config={"model_type": "qwen3_vl"}) if is_vl else source
+    return bool(abs(table.read()[-1] / lowest_of_vl - 1) < 0.01)

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import comfy.sd
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from mlx_lm.convert import convert
 from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
-from support import gguf_files, mlx_saves, oracles, tiny
+from support import calls, gguf_files, mlx_saves, oracles, quantised, tiny
 from support.compare import relative_error
 from support.editing import images_node
 from support.files import FILES, encode, sample
@@ -233,6 +234,18 @@ def test_all_in_one(server, place, family, engine):
     assert "Uses the VAE inside all.safetensors." in shown
 
 
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+def test_what_save_checkpoint_writes_from_scaled_fp8_files(server, place, engine):
+    chosen, paths = FILES["flux2_klein"], [place.models / "fp8.safetensors", place.encoders / "fp8.safetensors"]
+    for architecture, path in zip((chosen.architecture, chosen.encoder), paths, strict=True):
+        quantised.save(tiny.weights(architecture), path, "fp8", "old")
+    apart = replace(place.files(chosen, *paths), vae_name=chosen.vae_name)
+    place.checkpoints.mkdir()
+    with torch.inference_mode():
+        comfy.sd.save_checkpoint(str(place.checkpoints / "all.safetensors"), *calls.load(apart, "torch"))
+    compare(server, place.files(chosen, place.checkpoints / "all.safetensors"), apart, engine=engine)
+
+
 def test_a_chosen_file_goes_before_the_part_inside(server, place):
     chosen = FILES["z_image"]
     other = place.twin(chosen, None, tiny.weights(chosen.encoder, seed=1))
@@ -302,17 +315,32 @@ def test_the_encoder_that_mflux_saved_for_editing(server, place):
     compare(server, files, place.twin(chosen, None, mlx_saves.rounded(tensors, 5)))
 
 
-@pytest.mark.parametrize(("bits", "group"), [(8, 32), (3, 64)])
-def test_an_encoder_that_mlx_lm_converted(server, place, tmp_path, bits, group):
-    """8 bits in groups of 32 have the shapes of 4 bits in groups of 64."""
-    chosen, tensors = FILES["z_image"], tiny.weights(tiny.QWEN3)
-    model = oracles.transformers_qwen3(chosen.encoder, tensors)
-    model.config.update({"tie_word_embeddings": True, "rope_theta": 1e6})
-    model.save_pretrained(tmp_path)
-    PreTrainedTokenizerFast(tokenizer_file=str(ROOT / "tokenizer_data" / "tokenizer.json")).save_pretrained(tmp_path)
-    convert(str(tmp_path), str(place.encoders), quantize=True, q_group_size=group, q_bits=bits, dtype="float32")
+def converted_by_mlx_lm(place, folder, chosen, bits, group, mode="affine"):
+    """`chosen` with its encoder as mlx-lm saves it, config.json included, and the twin."""
+    tensors = tiny.weights(chosen.encoder)
+    oracle = oracles.transformers_qwen3_vl if chosen.encoder.tower else oracles.transformers_qwen3
+    model = oracle(chosen.encoder, tensors)
+    settings = {"tie_word_embeddings": not chosen.encoder.has_head, "rope_theta": chosen.encoder.decoder.theta}
+    model.config.get_text_config().update(settings)
+    model.save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_file=str(ROOT / "tokenizer_data" / "tokenizer.json")).save_pretrained(folder)
+    quantisation = {"quantize": True, "q_group_size": group, "q_bits": bits, "q_mode": mode}
+    convert(str(folder), str(place.encoders), dtype="float32", **quantisation)
     files = replace(chosen, text_encoder_name=f"{place.name}/model.safetensors")
-    compare(server, files, place.twin(chosen, None, mlx_saves.rounded(tensors, bits, group)))
+    return files, place.twin(chosen, None, mlx_saves.rounded(tensors, bits, group, mode))
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "mode"),
+    [(8, 32, "affine"), (3, 64, "affine"), (4, 32, "mxfp4"), (8, 32, "mxfp8"), (4, 16, "nvfp4")],
+)
+def test_an_encoder_that_mlx_lm_converted(server, place, tmp_path, bits, group, mode):
+    """8 bits in groups of 32 have the shapes of 4 bits in groups of 64."""
+    compare(server, *converted_by_mlx_lm(place, tmp_path, FILES["z_image"], bits, group, mode))
+
+
+def test_qwen3_vl_stays_one_though_mlx_lm_drops_its_tower(server, place, tmp_path):
+    compare(server, *converted_by_mlx_lm(place, tmp_path, FILES["qwen_image_21"], 8, 64), edits=False)
 
 
 def test_hidream_o1_as_mlx_community_has_it(server, place):

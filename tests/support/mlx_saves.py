@@ -17,12 +17,12 @@ sys.path.append(str(PEERS))
 needs_mflux = pytest.mark.skipif(sys.version_info < (3, 11), reason="mflux needs Python 3.11")
 
 
-def rounded(tensors, bits, group=64):
+def rounded(tensors, bits, group=64, mode="affine"):
     """What is left of float32 tensors after `nn.quantize`, which takes every linear layer and embedding table."""
 
     def through_mlx(tensor):
-        parts = mx.quantize(mx.array(tensor.numpy()), group, bits)
-        return torch.tensor(np.array(mx.dequantize(*parts, group, bits)))
+        parts = mx.quantize(mx.array(tensor.numpy()), group, bits, mode)
+        return torch.tensor(np.array(mx.dequantize(*parts, group_size=group, bits=bits, mode=mode, dtype=mx.float32)))
 
     chosen = (name for name, each in tensors.items() if name.endswith(".weight") and _is_quantised(each, group))
     return tensors | {name: through_mlx(tensors[name]) for name in chosen}
