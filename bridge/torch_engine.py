@@ -110,6 +110,11 @@ def load_clip(bridge: Bridge, checkpoint: Checkpoint[TextEncoder], disable_dynam
     else:
         clip = _built_clip(bridge, checkpoint, key, disable_dynamic)
         host.set_reloader(clip.patcher, _encoder_patcher, bridge, checkpoint)
+    if not hasattr(clip.cond_stage_model, key):  # core tells Qwen3-VL by its tower, which may not have reached it
+        raise QwenBridgeError(
+            f"On torch, ComfyUI takes {checkpoint.name} for another model's text encoder than {family.title}'s. "
+            f"Set engine to mlx, or use {' or '.join(dict(family.official_encoders).values())}."
+        )
     clip.tokenizer = tokenizer_class(family, key)()
     model = host.extend(clip.cond_stage_model, _WithIds)
     model.family, model.checkpoint = family, checkpoint

@@ -1,6 +1,7 @@
 """Files on torch that ComfyUI's own loaders cannot take by their path."""
 
 import shutil
+from types import SimpleNamespace
 
 import comfy.sd
 import folder_paths
@@ -11,8 +12,9 @@ import torch
 
 from qwenbridge import QwenBridgeError
 from qwenbridge.bridge import torch_engine
-from qwenbridge.families import HandOver
+from qwenbridge.families import FLUX2_KLEIN, QWEN_IMAGE_21, HandOver
 from qwenbridge.loading import loaders
+from qwenbridge.models import bridge_of, open_checkpoint
 from support import calls, gguf_files, oracles, tiny
 from support.compare import relative_error
 
@@ -62,6 +64,21 @@ def test_with_it_the_file_is_handed_over(monkeypatch, files, written):
         loaders.load_model(written("z.gguf", tiny.Z_IMAGE), "torch")
     with pytest.raises(QwenBridgeError, match=r"finds only in models/diffusion_models. Move it there"):
         loaders.load_model(written("misplaced.gguf", folder="checkpoints"), "torch")
+
+
+def test_qwen3_vl_that_reaches_core_without_its_tower_is_refused(monkeypatch, models, files):
+    """ComfyUI-GGUF reads no mmproj for Qwen3-VL, and core then builds klein's encoder."""
+    qwen3 = open_checkpoint(models / "text_encoders" / files["flux2_klein"].text_encoder_name)
+    kleins = torch_engine._built_clip(bridge_of(FLUX2_KLEIN), qwen3, "qwen3_4b", disable_dynamic=False)
+    loader = SimpleNamespace(FUNCTION="load_clip", load_clip=lambda clip_name, type: (kleins,))
+    monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "CLIPLoaderGGUF", lambda: loader)
+    path = models / "text_encoders" / "vl.gguf"
+    gguf_files.write_decoder(path, tiny.QWEN3_VL, tiny.weights(tiny.QWEN3_VL), {})
+    checkpoint = open_checkpoint(path)
+    path.unlink()
+    assert torch_engine.load_clip(bridge_of(FLUX2_KLEIN), checkpoint) is kleins
+    with pytest.raises(QwenBridgeError, match=r"takes vl.gguf for another model's .*Set engine to mlx, or use qwen3vl"):
+        torch_engine.load_clip(bridge_of(QWEN_IMAGE_21), checkpoint)
 
 
 @pytest.mark.parametrize("engine", ["mlx", "torch"])
