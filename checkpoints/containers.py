@@ -14,6 +14,8 @@ from .source import Source, Stamp, file_stamp
 
 
 def open_source(path: Path) -> Source:
+    if path.is_dir():
+        raise QwenBridgeError(f"{path} is a folder. Give the model's file in it, or the first of its shards.")
     files = shards.files_of(path)
     if files != [path]:
         shards.require_all(path, files)

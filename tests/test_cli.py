@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,11 @@ from comfy_server import REPOSITORY
 from safetensors.torch import save_file
 
 from qwenbridge import demo
+from qwenbridge.checkpoints.architecture import under
 from qwenbridge.cli import main
+from qwenbridge.models import open_checkpoint
+from support import gguf_files, tiny
+from support.sparse import zero_file
 
 DATA = Path(__file__).parent / "data"
 
@@ -78,6 +84,32 @@ def test_describe_counts_the_memory_of_a_real_size_model(command, tmp_path):
     assert "2048 x 2048" in out
 
 
+def test_describe_knows_gguf_with_its_tower_and_the_file_that_quantize_makes_of_it(command, tmp_path):
+    encoder = replace(tiny.QWEN3_VL, decoder=replace(tiny.QWEN3_VL.decoder, vocabulary=8))
+    tensors = tiny.weights(encoder)
+    gguf_files.write_decoder(tmp_path / "vl.gguf", encoder, tensors, gguf_files.in_turn(tensors, ["Q8_0"]))
+    gguf_files.write_tower(tmp_path / "mmproj.gguf", encoder, tensors, {})
+    out = command("describe", tmp_path / "vl.gguf")[1]
+    assert re.search(r"is a Qwen3-VL text encoder.*\nStored as GGUF: .* in vl.gguf, mmproj.gguf\n.* 30 x Q8_0", out)
+    command("quantize", tmp_path / "vl.gguf", "--bits", 4)
+    out = command("describe", tmp_path / "vl_mlx_4bit.safetensors")[1]
+    assert re.search(r"is a Qwen3-VL text encoder.*\nStored as QwenBridge's format 1: .*\n.* 28 x mlx_4bit", out)
+
+
+def test_describe_lists_shards_and_each_part_of_an_all_in_one_file(command, models, files, tmp_path):
+    parts = {
+        "model.diffusion_model": tiny.Z_IMAGE.shapes(),
+        "text_encoders.qwen3_4b.transformer": tiny.QWEN3.shapes(),
+        "vae": open_checkpoint(models / "vae" / files["z_image"].vae_name).architecture.shapes(),
+    }
+    names = [f"all-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+    for name, (prefix, shapes) in zip(names, parts.items(), strict=True):
+        zero_file(under(prefix, shapes), tmp_path / name)
+    out = command("describe", tmp_path / names[1])[1]
+    assert f" in {', '.join(names)}\n" in out
+    assert re.search(r"is a Z-Image model.*also holds a Qwen3 text encoder.*also holds a VAE with 16", out, re.DOTALL)
+
+
 def test_describe_says_what_is_wrong_with_a_file(command, tmp_path):
     save_file({"weight": torch.ones(2)}, tmp_path / "other.safetensors")
     (tmp_path / "page.safetensors").write_text("<!DOCTYPE html><html></html>")
@@ -85,6 +117,7 @@ def test_describe_says_what_is_wrong_with_a_file(command, tmp_path):
         status, _, error = command("describe", tmp_path / name)
         assert status == 1
         assert name in error
+    assert "is a folder. Give the model's file in it" in command("describe", tmp_path)[2]
 
 
 def test_link_replaces_an_earlier_link(command, tmp_path):
