@@ -1,5 +1,7 @@
 """Each of GGUF's types against the gguf package, one layer at a time."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 from qwenbridge.checkpoints import memory
 from qwenbridge.checkpoints.formats import GGUF_FORMATS
-from qwenbridge.checkpoints.qwen import Decoder, TextEncoder
+from qwenbridge.checkpoints.qwen import Decoder, TextEncoder, Tower
 from qwenbridge.engine import matrix
 from qwenbridge.engine.formats import Packed
 from qwenbridge.engine.runtime import to_numpy
@@ -104,6 +106,20 @@ def test_a_tensor_that_the_converter_cut_into_rows_of_whole_blocks(path, chosen)
         path, TENSORS | {name: TENSORS[name].reshape(-1, 256)}, {name: chosen}, "pig", str, describe
     )
     assert product_error(open_weights(path), torch.reshape(twin[name], shape).numpy(), DOWN) < 1e-5
+
+
+def test_the_patch_kernel_of_five_axes_as_each_converter_fits_it_into_four(path):
+    """A picture repeats its frame, so no picture would show the frames' order."""
+    encoder, kernel = replace(ENCODER, tower=Tower(64, 32, 9, deepstack_blocks=(8,))), "model.visual.patch_embed.proj"
+    tensors = tiny.weights(encoder)
+    expected = tensors[f"{kernel}.weight"]
+    gguf_files.write_decoder(path, encoder, tensors, {})
+    gguf_files.write_tower(path.with_name("mmproj.gguf"), encoder, tensors, {})
+    np.testing.assert_array_equal(open_weights(path).tensor(f"{kernel}.weight"), expected)
+
+    tensors = {name: each for name, each in tensors.items() if "deepstack" not in name}
+    gguf_files.write(path, tensors | {f"{kernel}.weight": expected.flatten(0, 1)}, {})  # as stable-diffusion.cpp does
+    np.testing.assert_array_equal(open_weights(path).tensor(f"{kernel}.weight"), expected)
 
 
 def test_quantize_narrows_only_what_has_more_bits(path):
