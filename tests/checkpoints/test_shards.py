@@ -113,6 +113,29 @@ def test_each_model_is_listed_once_and_a_saved_workflow_may_name_any_shard(model
     shutil.rmtree(root)
 
 
+@pytest.mark.parametrize("name", ["epoch_{}_of_10", "step-{}000-of-9000"])
+def test_a_trainers_numbered_files_are_each_whole(models, name):
+    paths = [models / "loras" / f"{name.format(number)}.safetensors" for number in (1, 2)]
+    for path in paths:
+        zero_file(SHAPES, path)
+    assert {path.name for path in paths} <= {*LORAS.names()}
+    assert open_checkpoint(paths[1]).source.paths == paths[1:]
+    for path in paths:
+        path.unlink()
+
+
+def test_a_folder_on_a_disk_where_macos_gives_each_file_a_hidden_companion(models):
+    root = models / "diffusion_models" / "exfat"
+    for part in ("transformer", "vae"):
+        write(root / part, NUMBERED)
+    for path in list(root.glob("*/*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X".ljust(4096))
+    (name,) = (each for each in MODELS.names() if each.startswith(root.name))
+    assert open_checkpoint(MODELS.path(name)).architecture == tiny.QWEN_IMAGE_21
+    assert MODELS.parts(name) == {"VAE": root / "vae" / NUMBERED[0]}
+    shutil.rmtree(root)
+
+
 def test_a_models_stamp_covers_the_parts_in_its_folder(models):
     root, name = models / "diffusion_models" / "stamped", f"stamped/transformer/{MFLUX[0]}"
     write(root / "transformer", MFLUX)
