@@ -23,8 +23,9 @@ def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], 
     """Decide what `auto` means on this machine, and say so. By default the `work` is a picture of the usual size."""
     budget, checkpoint = machine.memory_budget(), job.checkpoint
     plan = plan_memory(job, quantize, precision, budget, work or partial(usual_work, checkpoint.architecture))
+    as_stored = f"as stored ({', '.join(checkpoint.formats())})"
     if not job.repeats:
-        form = "as stored" if plan.quantize == "none" else f"at most {plan.quantize}"
+        form = as_stored if plan.quantize == "none" else f"at most {plan.quantize}"
         size = gigabytes(job.weight_bytes(replace(plan, streamed=frozenset())))
         stay = "read layer by layer for each prompt" if plan.streamed else "kept in memory while there is room"
         notify(f"{checkpoint.name}: {form}, computed in {plan.precision}, {size}, {stay}.")
@@ -33,7 +34,7 @@ def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], 
     narrowed = [
         stored for name, parts in checkpoint.tensors.items() for stored in parts if plan.narrowed_bits(name, stored)
     ]
-    form = f"quantised to {plan.quantize}" if narrowed else f"as stored ({', '.join(checkpoint.formats())})"
+    form = f"quantised to {plan.quantize}" if narrowed else as_stored
     remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {kept_and_streamed(job, plan)}."]
     if quantize == "auto" and narrowed:
         remarks.append(f"quantize=auto chose this to fit in {gigabytes(budget)}.")

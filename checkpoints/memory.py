@@ -25,7 +25,8 @@ _INPUT_COPIES = 5  # of a latent, references and text on their way in and out, i
 _ROPE_COPIES = 4  # of a head's width for each token, in float32
 # Of the batch of latents, in float32. The sampler holds noise, start, state, estimate, a step's differences and their
 # history. For each conditioning ComfyUI and the bridge hold inputs, weights, outputs and sums.
-_SAMPLER_COPIES, _COPIES_FOR_EACH_COND = 14, 10
+_SAMPLER_COPIES, _COPIES_FOR_EACH_COND = 18, 10
+_BROWNIAN_COPIES = 50  # more, for the cache of the tree that the DPM++ SDE samplers take their noise from
 _COND_COPIES = 4  # of texts and references: scaled, repeated for the batch, joined, and as a cache's key
 # A matrix that is decoded for each product is decoded in strips of so many weights. Each weight passes through a few
 # arrays of bytes and three of float32, and one strip may still be held while the next is made.
@@ -137,9 +138,10 @@ def waiting_bytes(architecture: Denoiser, plan: Plan, tokens: int, inputs: int) 
     return tokens * (hidden + 4 * _ROPE_COPIES * HEAD_WIDTH) + 4 * 2 * inputs
 
 
-def sampler_bytes(latent_values: int, conds: int, cond_values: int) -> int:
+def sampler_bytes(latent_values: int, conds: int, cond_values: int, is_brownian: bool = False) -> int:
     """The tensors that ComfyUI's sampler holds for a batch, outside MLX. Both counts of numbers are the batch's."""
-    return 4 * (latent_values * (_SAMPLER_COPIES + conds * _COPIES_FOR_EACH_COND) + cond_values * _COND_COPIES)
+    copies = _SAMPLER_COPIES + conds * _COPIES_FOR_EACH_COND + is_brownian * _BROWNIAN_COPIES
+    return 4 * (latent_values * copies + cond_values * _COND_COPIES)
 
 
 def vision_bytes(checkpoint: Checkpoint[Any], plan: Plan, patches: int) -> int:

@@ -1,6 +1,7 @@
 """Whether a sampling run fits the budget, and with which blocks streamed."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
@@ -12,6 +13,8 @@ from ...notices import warn
 from .. import machine, memory
 from ..family import Bridge, Cond, Options
 from .patcher import MlxPatcher
+
+_BROWNIAN = re.compile("dpmpp.*sde")
 
 
 class Arrangement(NamedTuple):
@@ -28,16 +31,17 @@ class Run:
     """One model's part in a sampler's run."""
 
     patcher: MlxPatcher
-    bridge: Bridge
     conds: list[Cond]
     shape: Sequence[int]  # of the batch of latents
     options: Options
     idle_conds: list[Cond] = field(default_factory=list)  # that the sampler is not expected to ask for
+    sampler: str = ""  # the name of its function
     is_second: bool = False  # the guider's own model is another
     arrangement: Arrangement = field(init=False)
     mlx_limit: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self.bridge: Bridge = self.patcher.model.diffusion_model.bridge
         self.job: Job = self.patcher.module.job_with(self.patcher.engine_patches())
         self.plan: Plan = self.patcher.module.chosen_plan
 
@@ -46,7 +50,8 @@ class Run:
         return self.shape[-1] * self.bridge.family.latent_scale, self.shape[-2] * self.bridge.family.latent_scale
 
     def sampler_bytes(self) -> int:
-        return sampler_bytes(math.prod(self.shape), len(self.conds), self.shape[0] * sum(map(_values, self.conds)))
+        cond_values = self.shape[0] * sum(map(_values, self.conds))
+        return sampler_bytes(math.prod(self.shape), len(self.conds), cond_values, bool(_BROWNIAN.search(self.sampler)))
 
     def work(self, plan: Plan, overrides: Options, together: int = 1) -> Work:
         checkpoint, batch = self.job.checkpoint, self.shape[0]
@@ -141,6 +146,8 @@ def _remedy(run: Run, room: int) -> str:
                 f"A DoRA, LoHa, diff or merge makes {len(dense)} of its tensors anew, such as {min(dense)}, and those "
                 "cannot be streamed. Use a plain LoRA or LoKr, or a model file with the change merged in."
             )
+    if _BROWNIAN.search(run.sampler) and replace(run, sampler="").least_need() <= room:
+        return "With a sampler that is no DPM++ SDE one, such as euler, it fits."
     batch, channels, rows, columns = run.shape
     for fewer in (batch >> halvings for halvings in range(1, batch.bit_length())):
         if replace(run, shape=(fewer, channels, rows, columns)).least_need() <= room:

@@ -14,7 +14,7 @@ from comfy.samplers import CFGGuider
 from ...errors import USE_TORCH, refuse
 from ...notices import notify, warn
 from .. import memory
-from ..family import Bridge, Cond, Options
+from ..family import Bridge, Cond
 from ..guard import attached_origin
 from .admission import Run, admit
 from .options import hooks_for
@@ -33,14 +33,17 @@ _TOLERABLE_WAIT = 1 / 4
 _runs: list[Run] = []  # of the sampler that is running. A guider may have a second model
 
 
-def run_on_mlx(executor: WrapperExecutor, noise: torch.Tensor, *args: Any, **named: Any) -> Any:
+def run_on_mlx(
+    executor: WrapperExecutor, noise: torch.Tensor, latent: Any, sampler: Any, *args: Any, **named: Any
+) -> Any:
     """An OUTER_SAMPLE wrapper, inside the guard's."""
     guider = executor.class_obj
     used, idle = _conds_by_use(guider)
+    name = getattr(getattr(sampler, "sampler_function", None), "__name__", "")
     try:
-        _begin(guider.model_patcher, used, idle, noise.shape, guider.model_options["transformer_options"])
+        _begin(Run(guider.model_patcher, used, noise.shape, guider.model_options["transformer_options"], idle, name))
         start = perf_counter()
-        result = executor(noise, *args, **named)
+        result = executor(noise, latent, sampler, *args, **named)
     finally:
         waits = [(run, end(run)) for run in _runs[::-1]]
     for run, waited in waits:
@@ -59,7 +62,7 @@ def prepare_second_model(
     scale = origin.bridge.family.latent_scale
     origin.bridge.prepare(listed, origin, shape[-1] * scale, shape[-2] * scale)
     try:
-        _begin(patcher, listed, [], shape, patcher.model_options["transformer_options"]).is_second = True
+        _begin(Run(patcher, listed, shape, patcher.model_options["transformer_options"], is_second=True))
         return executor(patcher, shape, conds, *args, **named)
     except BaseException:
         if patcher.module.run is not None:
@@ -87,9 +90,9 @@ def end(run: Run) -> float:
     return memory.end_run(run.patcher.module)
 
 
-def _begin(patcher: MlxPatcher, conds: list[Cond], idle: list[Cond], shape: Sequence[int], options: Options) -> Run:
+def _begin(run: Run) -> None:
+    patcher, bridge, conds, options = run.patcher, run.bridge, run.conds, run.options
     denoiser = patcher.model.diffusion_model
-    bridge = denoiser.bridge
     hooks_for(bridge, options)
     patcher.check_object_patches()
     _refuse_extras(bridge, conds)
@@ -100,11 +103,9 @@ def _begin(patcher: MlxPatcher, conds: list[Cond], idle: list[Cond], shape: Sequ
         warn(f"Select Model Device does not move a model on MLX. To run it on {patcher.load_device}, {USE_TORCH}.")
 
     denoiser.mentioned_options.clear()
-    run = Run(patcher, bridge, conds, shape, options, idle)
     admit([*_runs, run])
     _runs.append(run)
     denoiser.run = run
-    return run
 
 
 def _conds_by_use(guider: CFGGuider) -> tuple[list[Cond], list[Cond]]:

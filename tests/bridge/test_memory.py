@@ -5,6 +5,7 @@ import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import comfy.model_management as management
 import comfy.utils
@@ -17,9 +18,9 @@ import torch
 from qwenbridge import FAMILIES, QwenBridgeError, notices
 from qwenbridge.bridge import machine
 from qwenbridge.checkpoints.memory import Plan, weight_bytes
-from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.engine.runtime import Runtime
 from support import calls, loras, quantised, tiny
+from support.deep import least_budget
 from support.files import empty, encode, sample
 from support.graph import Graph
 
@@ -75,42 +76,42 @@ def test_what_a_lora_adds_is_counted(models, files, prompts, kind):
     assert mx.get_active_memory() - before == pytest.approx(announced, rel=0.01)
 
 
-@pytest.mark.parametrize("bits", ["none", "8bit", "6bit", "4bit"])
-def test_auto_takes_the_most_bits_that_fit_and_says_which(files, budget, bits):
+@pytest.mark.parametrize(("fits", "chosen"), [("none", "none"), ("8bit", "8bit"), ("6bit", "none"), ("4bit", "none")])
+def test_auto_takes_8_bits_only_where_that_makes_it_fit_and_says_so(files, budget, fits, chosen):
     z_image = files["z_image"]
-    budget(FAMILIES["z_image"].reserve_bytes + size_at(calls.load(z_image).model, bits) + 1000)
-    assert calls.load(z_image, quantize="auto").model.module.plan.quantize == bits
-    expected = "as stored" if bits == "none" else f"quantised to {bits}.* quantize=auto chose this to fit in 3.0 GB"
+    budget(FAMILIES["z_image"].reserve_bytes + size_at(calls.load(z_image).model, fits) + 1000)
+    assert calls.load(z_image, quantize="auto").model.module.plan.quantize == chosen
+    expected = "as stored" if chosen == "none" else "quantised to 8bit.* quantize=auto chose this to fit in 3.0 GB"
     assert re.search(f"z_image_turbo_bf16.safetensors: {expected}", calls.shown(calls.load, z_image, quantize="auto"))
 
 
-def test_auto_narrows_an_8_bit_file_only_when_it_must(models, files, budget):
+def test_a_quantised_file_is_narrowed_only_when_asked(models, files, budget):
     name = f"int8/{files['z_image'].model_name}"
-    quantised.save(tiny.weights(tiny.Z_IMAGE), models / "diffusion_models" / name, "int8_convrot")
-    stored = calls.load(files["z_image"], model_name=name, quantize="auto").model
-    assert stored.module.plan.quantize == "none"
+    quantised.save(tiny.weights(tiny.Z_IMAGE), models / "diffusion_models" / name, ["int8_convrot", "bf16"])
+    stored = calls.load(files["z_image"], model_name=name).model
     budget(FAMILIES["z_image"].reserve_bytes + stored.model_size() - 1000)
-    shown = calls.shown(calls.load, files["z_image"], model_name=name, quantize="auto")
+    assert calls.load(files["z_image"], model_name=name, quantize="auto").model.module.plan.quantize == "none"
+    shown = calls.shown(calls.load, files["z_image"], model_name=name, quantize="4bit")
     assert "already quantised, so it loses precision a second time" in shown
 
 
-def test_a_job_that_cannot_fit_is_refused_unread_with_a_setting_that_does(monkeypatch, files, prompts, budget):
+def test_a_job_that_cannot_fit_is_refused_unread_with_a_setting_that_does(files, prompts, budget, reads):
+    run = partial(calls.sample, prompts=prompts, latent=calls.empty_latent(256, 256), steps=1)
     model = calls.load(files["z_image"]).model
-    budget(size_at(model, "none"))
-    with monkeypatch.context() as context, pytest.raises(QwenBridgeError) as refusal:
-        context.setattr(FileTensor, "read", lambda *_: pytest.fail("weights were read"))
-        calls.sample(model, prompts)
-    found = re.search(r"needs about [\d.]+ MB .* room for [\d.]+ MB\. Set quantize to (\w+) in", str(refusal.value))
-    assert calls.sample(calls.load(files["z_image"], quantize=found[1]).model, prompts, steps=1).any()
+    budget(0.9 * least_budget(partial(run, model)))
+    with pytest.raises(QwenBridgeError, match="Even with its blocks streamed") as refusal:
+        run(model)
+    assert reads == []
+    found = re.search(r"room for [\d.]+ MB\. Set quantize to (\w+)(?: and precision to (\w+))?", str(refusal.value))
+    assert run(calls.load(files["z_image"], quantize=found[1], precision=found[2] or "float32").model).any()
 
 
 def test_where_no_setting_is_enough_a_size_that_fits_is_named(files, prompts, budget):
     model = calls.load(files["z_image"], quantize="4bit", precision="bfloat16").model
-    budget(model.model_size() + 1_000_000)
-    with pytest.raises(QwenBridgeError, match=r"A picture of (\d+) x \1 fits") as refusal:
-        calls.sample(model, prompts, calls.empty_latent(256, 256))
-    side = int(re.search(r"of (\d+) x \d+ fits", str(refusal.value))[1])
-    assert calls.sample(model, prompts, calls.empty_latent(side, side), steps=1).any()
+    budget(least_budget(partial(calls.sample, model, prompts, calls.empty_latent(128, 128))))
+    with pytest.raises(QwenBridgeError, match=r"A picture of 128 x 128 fits"):
+        calls.sample(model, prompts, calls.empty_latent(512, 512))
+    assert calls.sample(model, prompts, calls.empty_latent(128, 128), steps=1).any()
 
 
 def test_our_model_evicts_others_only_when_room_is_short(files, prompts, budget):
@@ -152,12 +153,12 @@ def test_an_encoder_stays_in_memory_only_where_there_is_room(files, budget):
 
 def test_references_too_large_to_encode_are_refused(files, budget):
     clip = calls.load(files["qwen_image_21"]).clip
-    budget(20_000_000)
+    budget(40_000_000)
 
     def encode(side):
         return clip.encode_from_tokens_scheduled(clip.tokenize("a cat", images=[torch.rand(1, side, side, 3)]))
 
-    with pytest.raises(QwenBridgeError, match=r"Encoding 4,1\d\d tokens needs .* room for 20.0 MB. .*lower resolution"):
+    with pytest.raises(QwenBridgeError, match=r"Encoding 4,1\d\d tokens needs .* room for 40.0 MB. .*lower resolution"):
         encode(2048)
     assert encode(256)[0][0].any()
 
@@ -213,8 +214,13 @@ def test_qwen_image_21_gives_up_its_cache_to_fit_and_draws_the_same(models, file
     expected, peak, shown = run()
     assert peak > cache and "no room" not in shown
     budget(weights + cache)
+    result, _, shown = run()
+    assert "streamed from the disk" in shown and "no room" not in shown
+    assert torch.equal(result, expected)
+    budget(least_budget(partial(calls.sample, model, (edit, edit))))
+    management.unload_all_models()
     result, peak, shown = run()
-    assert peak < cache / 2 and "so each step repeats it. Set quantize to 8bit" in shown
+    assert peak < cache and "so each step repeats it" in shown
     assert torch.equal(result, expected)
 
 

@@ -97,9 +97,13 @@ def test_a_wrong_count_length_or_offset_gets_a_message_or_changes_no_tensor(samp
     (path := sample.with_name("damaged.gguf")).write_bytes(content)
     if isinstance(found := read_within_the_cap(path), str):
         assert found.startswith("damaged.gguf ")
-    else:  # a setting's value, or a type of the same size
-        places = [[(each.offset, each.shape) for each in one.tensors.values()] for one in (found, read_gguf(sample))]
-        assert places[0] == places[1]
+        return
+    # A setting's value, a type of the same size, or a side that is short by less than the padding after it.
+    tensors = list(zip(found.tensors.values(), read_gguf(sample).tensors.values(), strict=True))
+    assert all(ours.offset == sound.offset for ours, sound in tensors)
+    if any(ours.shape != sound.shape for ours, sound in tensors):
+        with pytest.raises(QwenBridgeError, match=r"^damaged.gguf "):
+            open_checkpoint(path)
 
 
 @given(st.data())

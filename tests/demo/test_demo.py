@@ -1,6 +1,7 @@
 """The built-in demo: its file, and its pictures through a real server."""
 
 import itertools
+import os
 import shutil
 
 import numpy as np
@@ -98,6 +99,7 @@ def test_the_stored_file_is_small_and_labelled():
 
 def test_it_is_expanded_once_and_again_when_the_stored_file_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "STORED", tmp_path / shutil.copy(demo.STORED, tmp_path))
+    os.utime(demo.STORED, (0, 0))  # or the change below may fall within one tick of the file system's clock
     first = demo.expand(tmp_path / "cache")
     written = first.stat()
     assert demo.expand(tmp_path / "cache").stat().st_mtime_ns == written.st_mtime_ns

@@ -14,6 +14,9 @@ from comfy.text_encoders import flux, gemma4, qwen35, z_image
 from comfy_extras.nodes_textgen import TextGenerate
 from transformers import Qwen2VLImageProcessor
 
+from qwenbridge import notices
+from qwenbridge.checkpoints import memory_plan
+from qwenbridge.checkpoints.memory_plan import Job
 from qwenbridge.encoders.passthrough import passthrough_clip
 from qwenbridge.encoders.vocabulary import qwen_vocabulary
 from qwenbridge.enhancer.from_clip import clip_chat
@@ -235,3 +238,12 @@ def test_the_node_says_where_words_can_come_from(load):
         Enhance.execute(**NODE_INPUTS, clip=passthrough_clip(HIDREAM_O1))
     output = Enhance.execute(**NODE_INPUTS | {"llm_name": "other", "max_tokens": 1}, clip=load("tied"))
     assert "Disconnect clip to use other" in output.ui["text"][0]
+
+
+def test_layers_that_do_not_fit_are_read_for_each_token_and_the_words_are_the_same(load, monkeypatch):
+    expected = written(partial(clip_chat, load("head")))
+    monkeypatch.setattr(Job, "plans", lambda job, plan: [job.all_streamed(plan)])
+    monkeypatch.setattr(memory_plan, "ENCODER_SHARE", 0)
+    with notices.collect() as shown:
+        assert written(partial(clip_chat, load("head"))) == expected
+    assert "Each new token reads from the disk, which is slow. To keep it all in memory" in " ".join(shown)

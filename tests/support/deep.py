@@ -1,5 +1,6 @@
 """Tiny models with enough blocks to keep some and stream others, and jobs for them."""
 
+import json
 import re
 import shutil
 from contextlib import contextmanager
@@ -16,8 +17,9 @@ from qwenbridge.bridge import machine
 from support import calls, gguf_files, quantised, tiny
 from support.files import FILES
 
+TOWER = replace(tiny.TOWER, depth=3, heads=1, deepstack_blocks=(1,))
 DEEP = {
-    "hidream_o1": replace(tiny.HIDREAM_O1, decoder=replace(tiny.HIDREAM_O1.decoder, depth=8)),
+    "hidream_o1": replace(tiny.HIDREAM_O1, decoder=replace(tiny.HIDREAM_O1.decoder, depth=8), tower=TOWER),
     "z_image": replace(tiny.Z_IMAGE, width=128, depth=6),
     "flux2_klein": replace(tiny.FLUX2_KLEIN, single_depth=6),
     "qwen_image_21": replace(tiny.QWEN_IMAGE_21, depth=8),
@@ -51,6 +53,8 @@ def deep_files(models):
         if (family, way) not in written:
             path = root / "deep" / way / PurePath(FILES[family].model_name).name
             name = str(WRITERS[way](tiny.weights(DEEP[family]), path).relative_to(root))
+            if settings := DEEP[family].settings:
+                path.with_name("config.json").write_text(json.dumps(settings))
             written[family, way] = replace(FILES[family], architecture=DEEP[family], model_name=name)
         return written[family, way]
 

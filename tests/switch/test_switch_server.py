@@ -261,8 +261,8 @@ def test_a_handler_that_fails_leaves_the_request_as_it_was(queue, files):
 
 
 def test_a_header_is_read_once_and_again_when_its_file_changes(monkeypatch, models):
-    opened, open_checkpoint = [], switch_files.open_checkpoint
-    monkeypatch.setattr(switch_files, "open_checkpoint", lambda path: opened.append(path) or open_checkpoint(path))
+    opened, open_file = [], switch_files.open_file
+    monkeypatch.setattr(switch_files, "open_file", lambda path: opened.append(path) or open_file(path))
     path = models / "diffusion_models" / "growing.safetensors"
     path.write_bytes(b"<html>")
     assert all("is a web page" in switch_files.look_up("diffusion_models", path.name).problem for _ in range(3))

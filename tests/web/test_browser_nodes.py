@@ -99,9 +99,9 @@ def demo_nodes(*, after_loader=None, writer=None):
     return loader, *between, model, text, size, sampler, picture, Node("SaveImage", images=picture[0])
 
 
-def enhancer_nodes(files, **inputs):
-    encoder = files["z_image"].text_encoder_name
-    clip = Node("QwenBridgeTextEncoderLoader", text_encoder_name=encoder, engine="mlx", precision="float32")
+def enhancer_nodes(files, family="z_image", **inputs):
+    encoder = {"text_encoder_name": files[family].text_encoder_name, "family": family}
+    clip = Node("QwenBridgeTextEncoderLoader", **encoder, engine="mlx", precision="float32")
     inputs = {"prompt": uuid.uuid4().hex, "instructions": "Say.", "max_tokens": 12, "temperature": 2} | inputs
     return clip, Node("QwenBridgeEnhance", inputs, clip=clip[0])
 
@@ -428,7 +428,8 @@ def test_an_unused_llm_name_is_said_first_and_cancel_leaves_the_text_to_keep(can
     (models / "LLM" / "unused").mkdir(parents=True)
     (models / "LLM" / "unused" / "config.json").write_text("{}")
     canvas.page.evaluate("app.refreshComboInNodes()")
-    clip, writer = enhancer_nodes(files, llm_name="unused", max_tokens=8000)
+    # This encoder has a head of its own, so its words do not fall into a loop, which would end the reply.
+    clip, writer = enhancer_nodes(files, "qwen_image_21", prompt="a cat", llm_name="unused", max_tokens=8000)
     canvas.look("Nodes 2.0")
     new_tab(clip, writer, Node("PreviewAny", source=writer[0]))
     job = canvas.start()

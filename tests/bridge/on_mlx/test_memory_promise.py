@@ -51,8 +51,8 @@ def share_of_budget(run, budget):
 
 JOBS = st.fixed_dictionaries(
     {
-        "way": st.sampled_from(["plain", "plain", "mixed", "gguf"]),
-        "precision": st.sampled_from(["float32", "float32", "bfloat16", "float16"]),
+        "way": st.sampled_from(["plain"] * 4 + ["mixed", "gguf"]),
+        "precision": st.sampled_from(["float32"] * 6 + ["bfloat16", "float16"]),  # which are slow on a CPU
         "quantize": st.sampled_from(["none", "none", "none", "8bit"]),
         "lora": st.sampled_from([None, None, "lora", "dora"]),
         "tokens": st.tuples(st.integers(1, 14), st.integers(1, 14)),
@@ -83,7 +83,6 @@ def test_a_job_is_refused_or_mlxs_peak_is_within_the_budget(models, deep_files, 
     except QwenBridgeError as refusal:
         assert job["spare"] < 1 and "needs about" in str(refusal)
     else:
-        print("SHARE", family, round(share, 2), job)
         assert share <= 1
 
 
@@ -123,19 +122,19 @@ def test_the_samplers_own_tensors_are_counted(monkeypatch, files, sampler, cfg, 
         inputs = {"sampler_name": sampler, "cfg": cfg, "steps": 5, "denoise": 0.5, "latent_image": latent}
         return call("KSampler", model=model, positive=conds[0], negative=conds[1], **inputs)
 
-    run(1)
+    with TorchPeak():  # so that all is loaded and imported
+        run(1)
     tracemalloc.start()
     with TorchPeak() as measured:
         run(3)
     tracemalloc.stop()
-    print("SAMPLER", sampler, measured.peak / counted[-1], measured.peak / (3 * 3 * 256 * 256 * 4))
     assert counted[-1] / 3 < measured.peak <= counted[-1]
 
 
 def test_a_batch_that_is_too_large_is_refused_with_one_that_fits(files):
     model, clip, _ = calls.load(files["hidream_o1"])
     run = partial(calls.sample, model, calls.encode(clip), steps=1)
-    with budget_of(300e6):
+    with budget_of(320e6):
         with pytest.raises(QwenBridgeError, match=r"1\.\d GB for 16 pictures of 512 x 512.*A batch of 2 fits"):
             run(calls.empty_latent(512, 512, 16))
         assert run(calls.empty_latent(512, 512, 2)).any()
@@ -158,8 +157,8 @@ def dual(first, second, conds):
 
 @pytest.mark.parametrize("first_engine", ["mlx", "torch"])
 def test_a_guiders_second_model_is_admitted_too(deep_files, prompts, first_engine):
-    first, second = (calls.load(deep_files("z_image"), engine).model for engine in (first_engine, "mlx"))
-    run = partial(dual, first, second, prompts("z_image"))
+    first, second = (calls.load(deep_files("flux2_klein"), engine).model for engine in (first_engine, "mlx"))
+    run = partial(dual, first, second, prompts("flux2_klein"))
     expected, alone = run(), least_budget(run)
     if first_engine == "mlx":
         with budget_of(alone), pytest.raises(QwenBridgeError, match="of it for the guider's other model"):
@@ -197,6 +196,4 @@ def test_a_prompt_is_refused_or_its_encoding_is_within_the_budget(files, words, 
         images = [torch.rand(1, side, side, 3) for side in sides]
         return clip.encode_from_tokens_scheduled(clip.tokenize("cat " * words, images=images))
 
-    share = share_of_budget(run, spare * least_budget(run))
-    print("ENC", share, words, sides, spare)
-    assert share <= 1
+    assert share_of_budget(run, spare * least_budget(run)) <= 1
