@@ -7,14 +7,18 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..families import FAMILIES, Family
 from .config import Config
+from .formats import Stored
 from .lookalikes import Lookalike
 from .source import Shape
 
 Shapes = Mapping[str, Shape]
 Role = Literal["diffusion model", "text encoder", "VAE"]
+Direction = Literal["encode", "decode"]
 
 HEAD_WIDTH = 128  # in every released decoder and denoiser; their shapes leave it implicit
 TIME_FEATURES = 256
+# More rows than a run of a VAE's layers may fall behind, so that none is ever handed an empty strip.
+MIN_STRIP_ROWS = 8
 
 # The large matrices inside a stack of blocks. Embedders, modulation, output layers and the vision tower are not.
 _BLOCK_MATRIX = re.compile(r"(?!.*(?:visual|adaLN)).*(?:layers|blocks|refiner)\.\d+\..*\.weight")
@@ -85,10 +89,47 @@ class Denoiser(Architecture):
 class Vae(Architecture):
     role = "VAE"
     kind: ClassVar[str | None] = None  # as a family's `vae_kind`
-    runs_on_mlx: ClassVar[bool] = False
+    is_shared: ClassVar[bool] = False  # with models that are of no family here
     mps_caution: ClassVar[str] = ""  # for a Mac on which a stock loader keeps it on torch
+    pixel_channels: ClassVar[int] = 3
+    strip_values: ClassVar[int] = 2**24  # about how many numbers the engine works on at a time, where there is room
+    keeps_whole_maps: ClassVar[bool] = False  # at the picture's resolution, so that tiles need much less memory
 
     latent_channels: int
+
+    @property
+    def runs_on_mlx(self) -> bool:
+        """If so, it has `scale` and `working_values`."""
+        return False
+
+    @property
+    def scale(self) -> int:
+        """Pixels along the side of a latent cell."""
+        raise NotImplementedError
+
+    def working_values(self, direction: Direction, width: int, height: int, strip_values: int) -> int:
+        """An upper estimate of how many numbers the work on one picture holds at once, beside the weights."""
+        raise NotImplementedError
+
+    def half_shapes(self, half: str) -> dict[str, Shape]:
+        """The tensors of the "encoder" or the "decoder", and the few between them."""
+        other = "decoder." if half == "encoder" else "encoder."
+        return {name: each for name, each in self.shapes().items() if self.is_resident(name) and other not in name}
+
+    @staticmethod
+    def convolution_values(window: int, channels: int) -> int:
+        """The workspace of a 3 x 3 convolution over so many values, with up to so many channels on either side.
+
+        As one product, which is the CPU's way and Metal's last resort, it pads the window and unfolds it ninefold.
+        Winograd's way takes less for that: the padded window, and 64 numbers for every 36 that go in or come out.
+        But it spreads each kernel of 9 numbers, which may have just been widened to float32, over 64 more.
+        """
+        return 10 * window + (9 + 64) * channels**2
+
+    @staticmethod
+    def keeps_bfloat16(kernel: tuple[Stored, ...]) -> bool:
+        """Whether a 3 x 3 kernel is held as its file has it, and widened for each use."""
+        return all(part.parts.keys() == {"weight"} and part.parts["weight"].dtype == "BF16" for part in kernel)
 
     def fits(self, family: Family) -> bool:
         return self.kind is not None and (family.vae_kind, family.latent_channels) == (self.kind, self.latent_channels)
@@ -116,6 +157,10 @@ def count_blocks(shapes: Shapes, stack: str) -> int:
 
 def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> dict[str, Shape]:
     return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+
+
+def convolution(name: str, outputs: int, inputs: int, *kernel: int) -> dict[str, Shape]:
+    return {f"{name}.weight": (outputs, inputs, *kernel), f"{name}.bias": (outputs,)}
 
 
 def norms(width: int, *names: str, bias: bool = False) -> dict[str, Shape]:

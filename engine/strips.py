@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
+from ..checkpoints.architecture import MIN_STRIP_ROWS
 from .runtime import Runtime
-
-# More than a run of layers may fall behind, so that none is ever handed an empty strip.
-MIN_ROWS = 8
 
 
 class Halos:
@@ -51,7 +49,7 @@ StripLayer = Callable[[mx.array, Halos], mx.array]
 def run(layers: Sequence[StripLayer], strips: Iterable[mx.array], rows: int, runtime: Runtime) -> Iterator[mx.array]:
     """The strips after `layers`, which may fall up to seven rows behind in all. They get about `rows` at a time."""
     halos = Halos(runtime)
-    for x, is_last in _regroup(strips, max(MIN_ROWS, rows // 2 * 2)):
+    for x, is_last in _regroup(strips, max(MIN_STRIP_ROWS, rows // 2 * 2)):
         halos.at_bottom = is_last
         yield apply(layers, x, halos)
 

@@ -73,7 +73,7 @@ def load(
     clip = _clip(family, encoder_file, chosen, quantize, precision) if encoder_file else passthrough_clip(family)
     if vae_file is None:
         return Loaded(model, clip, host.PixelVae() if family.vae_kind is None else _NoVae(family))
-    return Loaded(model, clip, _vae(vae_file, chosen, precision, vae_channels))
+    return Loaded(model, clip, _vae(vae_file, chosen, vae_channels))
 
 
 def load_model(model_name: str, engine: str = "auto", quantize: str = "auto", precision: str = "auto") -> ModelPatcher:
@@ -98,10 +98,8 @@ def load_text_encoder(
 def load_vae(vae_name: str, engine: str = "auto", precision: str = "auto", vae_channels: str = RGBA) -> comfy.sd.VAE:
     chosen = _engine(engine, "auto", precision)
     checkpoint = companions.open_vae(vae_name)
-    vae = checkpoint.architecture
-    on_torch = "ComfyUI runs this VAE on torch in its own precision, under either engine."
-    notify(f"{titles(vae.fits, 'or')}. {chosen if vae.runs_on_mlx else on_torch}")
-    return _vae(checkpoint, chosen, precision, vae_channels)
+    notify(f"{titles(checkpoint.architecture.fits, 'or')}. {chosen}")
+    return _vae(checkpoint, chosen, vae_channels)
 
 
 def _engine(engine: str, quantize: str, precision: str) -> Engine:
@@ -160,8 +158,8 @@ def _clip(
     return load_clip(family, checkpoint, quantize, precision)
 
 
-def _vae(checkpoint: Checkpoint[Any], engine: Engine, precision: str, channels: str) -> comfy.sd.VAE:
-    vae = models.vae_loader(checkpoint.architecture.kind)(checkpoint, engine, precision)
+def _vae(checkpoint: Checkpoint[Any], engine: Engine, channels: str) -> comfy.sd.VAE:
+    vae = models.vae_loader(checkpoint.architecture.kind)(checkpoint, engine)
     has_alpha = any(family.vae_has_alpha for family in checkpoint.architecture.families)
     return decoding_to_rgb(vae) if has_alpha and channels != RGBA else vae
 

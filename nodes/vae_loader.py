@@ -14,6 +14,7 @@ class VaeLoader(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         engine, _, precision = engine_inputs()
+        precision.tooltip = "Has no effect: on MLX a VAE computes in float32, and on torch ComfyUI chooses."
         return io.Schema(
             node_id="QwenBridgeVaeLoader",
             display_name="QwenBridge VAE Loader",

@@ -159,9 +159,9 @@ class _Judge:
     def _vae(self, node_id: str, file: ModelFile, vae: Any) -> Verdict:
         if not (families := vae.families):
             return stays(f"{file.name} is {vae.title}.", is_warning=False)
-        # Other models use some of these VAEs too, and one that ComfyUI runs under either engine gains nothing alone.
+        # A workflow of another model that shares this VAE is left as it is.
         has_model = any(getattr(each.architecture, "family", None) in families for each in self._models.values())
-        if not (has_model or vae.runs_on_mlx):
+        if vae.is_shared and not has_model:
             return stays(f"no {titles(vae.fits, 'or')} model is loaded here.", is_warning=False)
         return self._moves_with_vae(node_id, families, "QwenBridgeVaeLoader", vae_name=file.name)
 

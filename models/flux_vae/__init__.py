@@ -1,1 +1,1 @@
-"""The VAEs of the Flux models, which ComfyUI runs."""
+"""The VAEs of FLUX.1 and FLUX.2."""

@@ -1,21 +1,19 @@
 """Qwen-Image 2.1's VAE. Its norms work pixel by pixel, so all but the middle attention can go in exact strips."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from ...engine import strips
-from ...engine.layers import Layer, heads, silu
+from ...engine.autoencoder import Convolution, OnRows, attend_in_chunks, doubled, pointwise
+from ...engine.layers import Layer, silu
 from ...engine.runtime import to_numpy
 from ...engine.step import Floats
 from ...engine.strips import Halos, StripLayer
 from ...engine.weights import Weights
-from ...families import QWEN_IMAGE_21
-from .tensors import DECODER_BLOCKS, ENCODER_BLOCKS, STRIP_VALUES, QwenImage21Vae, Stage
-
-OnRows = Callable[[int], None]  # told how many more rows of the picture are done
+from .tensors import DECODER_BLOCKS, ENCODER_BLOCKS, QwenImage21Vae, Stage
 
 
 def _norm(weights: Weights) -> Layer:
@@ -29,26 +27,6 @@ def _activation(weights: Weights) -> StripLayer:
     return lambda x, halos: silu(norm(x))
 
 
-def _pointwise(weights: Weights) -> Layer:
-    weight, bias = weights.tensor("weight").flatten(1), weights.tensor("bias")
-    weights.runtime.evaluate(weight)
-    return lambda x: x @ weight.T + bias
-
-
-class Convolution:
-    """3 x 3. With stride 2 the padding is on the right and below."""
-
-    def __init__(self, weights: Weights, stride: int = 1) -> None:
-        weight = weights.tensor("weight")
-        self.weight = mx.contiguous(weight.reshape(*weight.shape[:2], 3, 3).transpose(0, 2, 3, 1))
-        self.bias, self.stride = weights.tensor("bias"), stride
-        weights.runtime.evaluate(self.weight)
-
-    def __call__(self, x: mx.array, halos: Halos) -> mx.array:
-        x = mx.pad(halos.window(self, x, self.stride), [(0, 0), (2 - self.stride, 1), (0, 0)])
-        return mx.conv2d(x[None], self.weight, stride=self.stride)[0] + self.bias
-
-
 class WithShortcut:
     def __init__(self, layers: Sequence[StripLayer], shortcut: Layer) -> None:
         self.layers, self.shortcut = layers, shortcut
@@ -60,7 +38,7 @@ class WithShortcut:
 def _residual(weights: Weights) -> StripLayer:
     at = weights.at("residual").at
     layers: list[StripLayer] = [_activation(at(0)), Convolution(at(2)), _activation(at(3)), Convolution(at(6))]
-    return WithShortcut(layers, _pointwise(weights.at("shortcut")) if "shortcut.weight" in weights else lambda x: x)
+    return WithShortcut(layers, pointwise(weights.at("shortcut")) if "shortcut.weight" in weights else lambda x: x)
 
 
 def _down(weights: Weights, stage: Stage) -> list[StripLayer]:
@@ -82,13 +60,8 @@ def _up(weights: Weights, stage: Stage) -> list[StripLayer]:
     layers = [_residual(weights.at(index)) for index in range(DECODER_BLOCKS)]
     if not stage.resamples:
         return layers
-    layers += [_doubled, Convolution(weights.at(f"{DECODER_BLOCKS}.resample.1"))]
+    layers += [lambda x, halos: doubled(x), Convolution(weights.at(f"{DECODER_BLOCKS}.resample.1"))]
     return [WithShortcut(layers, partial(_spread, stage))]
-
-
-def _doubled(x: mx.array, halos: Halos) -> mx.array:
-    rows, columns, channels = x.shape
-    return mx.broadcast_to(x[:, None, :, None], (rows, 2, columns, 2, channels)).reshape(2 * rows, 2 * columns, -1)
 
 
 def _spread(stage: Stage, x: mx.array) -> mx.array:
@@ -100,23 +73,17 @@ def _spread(stage: Stage, x: mx.array) -> mx.array:
 
 
 class Attention:
-    """One head over all latent cells. Queries go in chunks, so that the scores never fill memory."""
+    """One head over all latent cells."""
 
     def __init__(self, weights: Weights, scores_at_once: int) -> None:
         self.norm = _norm(weights.at("norm"))
-        self.to_qkv, self.proj = _pointwise(weights.at("to_qkv")), _pointwise(weights.at("proj"))
+        self.to_qkv, self.proj = pointwise(weights.at("to_qkv")), pointwise(weights.at("proj"))
         self.runtime, self.scores_at_once = weights.runtime, scores_at_once
 
     def __call__(self, parts: Iterable[mx.array]) -> mx.array:
         x = mx.concatenate(list(parts))
-        cells = x.flatten(0, 1)
-        q, k, v = (heads(part, x.shape[-1]) for part in mx.split(self.to_qkv(self.norm(cells)), 3, axis=-1))
-        step = max(1, self.scores_at_once // len(cells))
-        attended = []
-        for start in range(0, len(cells), step):
-            attended.append(self.runtime.attend(q[:, :, start : start + step], k, v))
-            self.runtime.evaluate(attended[-1])
-        return x + self.proj(mx.concatenate(attended)).reshape(x.shape)
+        q, k, v = mx.split(self.to_qkv(self.norm(x.flatten(0, 1))), 3, axis=-1)
+        return x + self.proj(attend_in_chunks(q, k, v, self.scores_at_once, self.runtime)).reshape(x.shape)
 
 
 class Half:
@@ -136,9 +103,9 @@ class Half:
 
 
 class Encoder(Half):
-    def __init__(self, weights: Weights, strip_values: int = STRIP_VALUES) -> None:
+    def __init__(self, weights: Weights, strip_values: int = QwenImage21Vae.strip_values) -> None:
         super().__init__(weights.at("encoder"), strip_values)
-        self.to_moments = _pointwise(weights.at("conv1"))
+        self.to_moments = pointwise(weights.at("conv1"))
         self.stages = [
             _down(weights.at(f"encoder.downsamples.{index}.downsamples"), stage)
             for index, stage in enumerate(self.dimensions.encoder_stages)
@@ -146,8 +113,7 @@ class Encoder(Half):
 
     def __call__(self, picture: Floats, on_rows: OnRows = lambda count: None) -> Floats:
         """The mean of the latent's distribution."""
-        # Every stage's rows hold at most as many numbers as the first's: the width halves where the channels double.
-        rows = max(1, self.strip_values // (picture.shape[1] * self.dimensions.encoder_width))
+        rows = max(1, self.strip_values // self.dimensions.row_values("encode", picture.shape[1]))
         source = (self.runtime.array(picture[top : top + rows]) for top in range(0, len(picture), rows))
         x: Iterable[mx.array] = _counted(source, on_rows)
         runs: list[list[StripLayer]] = [[self.entry], *self.stages, [self.before]]
@@ -159,9 +125,9 @@ class Encoder(Half):
 
 
 class Decoder(Half):
-    def __init__(self, weights: Weights, strip_values: int = STRIP_VALUES) -> None:
+    def __init__(self, weights: Weights, strip_values: int = QwenImage21Vae.strip_values) -> None:
         super().__init__(weights.at("decoder"), strip_values)
-        self.from_latent = _pointwise(weights.at("conv2"))
+        self.from_latent = pointwise(weights.at("conv2"))
         self.stages = [
             _up(weights.at(f"decoder.upsamples.{index}.upsamples"), stage)
             for index, stage in enumerate(self.dimensions.decoder_stages)
@@ -169,9 +135,7 @@ class Decoder(Half):
 
     def __call__(self, latent: Floats, on_rows: OnRows = lambda count: None) -> Floats:
         """Not clipped, so that the caller can still tell an infinite value."""
-        width = latent.shape[1] * QWEN_IMAGE_21.latent_scale
-        # The widest rows come out of an upsampling: two for each that went in, at twice the last stage's channels.
-        rows = self.strip_values // (4 * width * self.dimensions.decoder_width)
+        rows = self.strip_values // self.dimensions.row_values("decode", latent.shape[1] * self.dimensions.scale)
         start = [self.from_latent(self.runtime.array(latent))]
         x: Iterable[mx.array] = [self.attention(strips.run([self.entry, self.before], start, rows, self.runtime))]
         for layers in ([self.after], *self.stages[:-1], self.stages[-1] + self.head):

@@ -9,8 +9,8 @@ import torch
 
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.bridge import machine, torch_engine
+from qwenbridge.bridge.on_mlx.vae import MlxVae
 from qwenbridge.loading import loaders
-from qwenbridge.models.qwen_image_21_vae.bridge import MlxVae
 from support import calls, tiny
 from support.files import FILES
 from support.graph import Graph
@@ -31,7 +31,7 @@ def test_three_loaders_give_what_one_gives(server, files, engine):
     expected = graph.save(picture(graph, one[0], one[1], one[2]))
     assert np.array_equal(graph.result(picture(graph, model[0], one[1], vae[0])), np.load(expected))
     assert f"FLUX.2 klein. Engine: {engine}" in graph.shown(model)
-    assert "FLUX.2 klein. ComfyUI runs this VAE on torch" in graph.shown(vae)
+    assert f"FLUX.2 klein. Engine: {engine}" in graph.shown(vae)
 
 
 def test_the_vae_loader_names_the_files_that_it_takes(models, files):

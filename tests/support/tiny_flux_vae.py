@@ -10,7 +10,12 @@ from diffusers import AutoencoderKL, AutoencoderKLFlux2
 from diffusers.models.autoencoders.vae import Decoder
 
 from qwenbridge.families import Z_IMAGE, get_family
+from qwenbridge.models.flux_vae.tensors import FluxVae
 from support import tiny
+
+FLUX_1 = FluxVae(16)
+FLUX_2 = FluxVae(128, has_quant_convs=True, is_packed=True)
+SMALL_DECODER = FluxVae(128, decoder_width=96, has_quant_convs=True, is_packed=True)
 
 ENCODER_WIDTHS = (128, 256, 512, 512)
 DECODER_WIDTHS = (32, 64, 128, 128)

@@ -35,8 +35,8 @@ def checkpoint(oracle, tmp_path_factory):
     return open_checkpoint(write_qwen_vae(oracle, tmp_path_factory.mktemp("vae") / "vae.safetensors"))
 
 
-def weights(checkpoint, precision="float32"):
-    return Weights(checkpoint, Plan(precision), Runtime(precision)).streamed()
+def weights(checkpoint):
+    return Weights(checkpoint, Plan("float32"), Runtime("float32")).streamed()
 
 
 def picture(rows, columns):
@@ -47,13 +47,12 @@ def latent(rows, columns):
     return np.random.default_rng(0).standard_normal((rows, columns, 64), np.float32)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16", 1e-3), ("bfloat16", 5e-2)])
-def test_both_halves_agree_with_diffusers(oracle, checkpoint, precision, tolerance):
+def test_both_halves_agree_with_diffusers(oracle, checkpoint):
     given_picture, given_latent = picture(3, 5), latent(3, 5)
-    actual_latent = Encoder(weights(checkpoint, precision))(given_picture)
-    actual_picture = Decoder(weights(checkpoint, precision))(given_latent).clip(-1, 1)
-    assert relative_error(actual_latent, encoded(oracle, given_picture[None])[0]) < tolerance
-    assert relative_error(actual_picture, decoded(oracle, given_latent[None])[0]) < tolerance
+    actual_latent = Encoder(weights(checkpoint))(given_picture)
+    actual_picture = Decoder(weights(checkpoint))(given_latent).clip(-1, 1)
+    assert relative_error(actual_latent, encoded(oracle, given_picture[None])[0]) < 1e-4
+    assert relative_error(actual_picture, decoded(oracle, given_latent[None])[0]) < 1e-4
 
 
 @settings(max_examples=8)
@@ -90,8 +89,9 @@ def test_the_released_vaes_238_tensors_load(tmp_path):
     assert checkpoint.shape("decoder.head.2.weight") == (4, 144, 1, 3, 3)
 
     before = mx.get_active_memory()
-    halves = Encoder(weights(checkpoint, "bfloat16")), Decoder(weights(checkpoint, "bfloat16"))
-    needed = sum(2 * tensor.numel() for name, tensor in tensors.items() if "time_conv" not in name)
+    halves = Encoder(weights(checkpoint)), Decoder(weights(checkpoint))
+    used = [tensor for name, tensor in tensors.items() if "time_conv" not in name]
+    needed = sum(tensor.numel() * (2 if tensor.shape[-2:] == (3, 3) else 4) for tensor in used)
     assert mx.get_active_memory() - before == pytest.approx(needed, rel=0.001)
     assert [len(half.stages) for half in halves] == [5, 5]
 

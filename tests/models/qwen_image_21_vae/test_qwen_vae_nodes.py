@@ -29,11 +29,8 @@ def oracle():
 
 @pytest.fixture(scope="module")
 def vae(oracle, tmp_path_factory):
-    return load_vae(
-        open_checkpoint(write_qwen_vae(oracle, tmp_path_factory.mktemp("vae") / "a.safetensors")),
-        Engine("mlx"),
-        "float32",
-    )
+    path = write_qwen_vae(oracle, tmp_path_factory.mktemp("vae") / "a.safetensors")
+    return load_vae(open_checkpoint(path), Engine("mlx"))
 
 
 def images(*shape):
@@ -116,10 +113,10 @@ def test_an_infinite_result_is_an_error_and_no_white_picture(oracle, tmp_path):
     tensors = single_file_tensors(oracle)
     for name in ("decoder.head.2.bias", "conv1.bias"):
         tensors[name] = tensors[name] + torch.inf
-    broken = load_vae(open_checkpoint(tiny.save(tensors, tmp_path / "broken.safetensors")), Engine("mlx"), "bfloat16")
-    with pytest.raises(QwenBridgeError, match=r"infinite values in bfloat16.*broken\.safetensors"):
+    broken = load_vae(open_checkpoint(tiny.save(tensors, tmp_path / "broken.safetensors")), Engine("mlx"))
+    with pytest.raises(QwenBridgeError, match=r"infinite values.*broken\.safetensors"):
         broken.decode(latents(1, 64, 1, 1)["samples"])
-    with pytest.raises(QwenBridgeError, match="Set precision to float32"):
+    with pytest.raises(QwenBridgeError, match="may be damaged"):
         broken.encode(images(1, 16, 16, 3))
 
 
