@@ -150,7 +150,7 @@ class Autoencoder(torch.nn.Module):
 
     def _admitted_strips(self, job: VaeJob) -> int:
         """Other models leave only if the smallest strips need that. The strips are then as large as fit beside them."""
-        memory.make_room(job.least, self)
+        memory.make_room(job.least, self)  # a tile comes here without a request
         room = machine.memory_budget() - sum(loaded.nbytes for loaded in host.loaded_models())
         room = min(room, comfy.model_management.get_free_memory(_CPU))
         return next((size for size in job.strip_sizes if job.need(size) <= room), job.strip_sizes[-1])
@@ -239,7 +239,8 @@ class MlxVae(host.PixelVae):
         return samples[:, :, 0] if samples.ndim == 5 else samples  # a video's first frame, as core takes it
 
     def _request(self, job: VaeJob) -> None:
-        job.require_room()  # before ComfyUI unloads anything for it
+        job.require_room()  # before anything is unloaded for it
+        memory.make_room(job.least, self.first_stage_model)
         comfy.model_management.load_models_gpu([self.patcher], memory_required=job.least)
 
 

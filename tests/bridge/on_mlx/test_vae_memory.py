@@ -129,4 +129,4 @@ def test_a_denoiser_leaves_only_if_the_smallest_strips_need_its_room(narrow, fil
     assert mx.get_peak_memory() - before <= job.least
     with budget(held + job.least - 1):
         run(vae, job)
-    assert model.loaded_size() == 0
+    assert model.loaded_size() < held

@@ -10,6 +10,7 @@ import torch
 from comfy.ldm.models.autoencoder import AutoencoderKL as CoreAutoencoder
 from diffusers import AutoencoderKL, AutoencoderKLFlux2
 from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 
 from qwenbridge.checkpoints.memory import Plan
 from qwenbridge.engine.maps import Map
@@ -88,6 +89,23 @@ def test_decoding_holds_no_more_than_the_widest_map(opened, exact_memory):
 
     widest = 24 * 8 * 32 * 2 * weights.checkpoint.architecture.decoder_width * 4  # of the 24 rows added below
     assert peak(36) - peak(12) < 1.25 * widest
+
+
+def test_no_convolution_is_computed_twice(opened, monkeypatch):
+    (weights, core), latent, convolve, flops = opened("z_image"), shaded(7, 1, 16), mx.conv2d, []
+
+    def counted(x, weight, **options):
+        y = convolve(x, weight, **options)
+        flops.append(2 * y.size * weight[0].size)
+        return y
+
+    monkeypatch.setattr(mx, "conv2d", counted)
+    Decoder(weights, 1)(latent)
+    with FlopCounterMode(display=False) as counter:
+        through(core.decode, latent)
+    theirs = counter.get_flop_counts()["Global"]
+    # The rest of core's are 1 x 1, which are products here.
+    assert 0.95 < sum(flops) / sum(count for name, count in theirs.items() if "conv" in str(name)) < 1
 
 
 def core_model(vae):
