@@ -97,7 +97,7 @@ class QwenImage21Vae(Vae):
         if shapes["decoder.head.2.weight"][2:] == (3, 3, 3):  # frames, rows, columns
             return VideoVae.from_shapes(shapes, config)
         has_time_convs = any(".time_conv." in name for name in shapes)
-        return cls(shapes["encoder.conv1.weight"][0], shapes["decoder.head.0.gamma"][0], has_time_convs)
+        return cls(shapes["encoder.conv1.bias"][0], shapes["decoder.head.0.gamma"][0], has_time_convs)
 
     @property
     def encoder_stages(self) -> list[Stage]:

@@ -99,6 +99,7 @@ def test_a_job_that_cannot_fit_is_refused_unread_with_a_setting_that_does(files,
     run = partial(calls.sample, prompts=prompts, latent=calls.empty_latent(256, 256), steps=1)
     model = calls.load(files["z_image"]).model
     budget(0.9 * least_budget(partial(run, model)))
+    reads.clear()
     with pytest.raises(QwenBridgeError, match="Even with its blocks streamed") as refusal:
         run(model)
     assert reads == []

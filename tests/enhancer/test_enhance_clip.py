@@ -134,9 +134,9 @@ def test_an_encoder_too_large_to_keep_is_read_for_one_reply(load, monkeypatch):
     assert clip.patcher.loaded_size() == 0
 
 
-def test_generation_that_cannot_fit_is_refused_with_a_setting_that_does(load, monkeypatch):
-    monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.08")
-    with pytest.raises(QwenBridgeError, match=r"Generating with head.safetensors needs .* precision to bfloat16"):
+def test_generation_that_cannot_fit_even_streamed_is_refused(load, monkeypatch):
+    monkeypatch.setenv("QWENBRIDGE_MEMORY_GB", "0.06")
+    with pytest.raises(QwenBridgeError, match=r"Generating with head.safetensors needs .* use a smaller chat model"):
         written(partial(clip_chat, load("head")))
 
 

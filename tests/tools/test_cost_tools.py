@@ -29,7 +29,7 @@ def test_a_made_up_file_is_safetensors_with_the_architectures_tensors(tmp_path):
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_made_up_layers_keep_the_size_of_their_input(tmp_path, int8):
-    path = synthetic.write(SMALL, tmp_path / "model.safetensors", int8=int8)
+    path = synthetic.write(SMALL, tmp_path / "model.safetensors", blocks="I8" if int8 else "BF16")
     assert ("int8_tensorwise (rotated)" in open_checkpoint(path).formats()) == int8
     layer = synthetic.loaded_weights(path, "float32").linear("transformer_blocks.0.attn.to_q")
     assert to_numpy(layer(mx.array(jobs.noise(16, 256)))).std() == pytest.approx(1, abs=0.1)

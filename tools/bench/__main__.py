@@ -40,6 +40,7 @@ GROUPS = {
     "memory": Group("peak memory from prompt to latent, against mflux", needs_mflux=True),
     "loading": Group("memory for real-size files of Z-Image and Qwen-Image 2.1, and a GGUF header's time"),
     "vae": Group("memory for decoding with a real-size Flux VAE at 1024 x 1024, and with --full at 2048 x 2048"),
+    "streaming": Group("real-size files on an 8 GB Mac's budget, and the time of a streamed step"),
     "overhead": Group("what ComfyUI and the bridge add to a step"),
     "inputs": Group("importing the pack, tokenizing, patchifying"),
     "switch": Group("deciding which loaders of a queued graph move to MLX"),

@@ -58,8 +58,8 @@ def qwen_image_21(setting: Setting) -> Row:
     measure.set_budget(measure.SMALL_MAC_GB)
     job = jobs.Job(jobs.QWEN_IMAGE_21.architecture, side=16)
     paths = (
-        synthetic.write(job.architecture, setting.model_file("diffusion_models", "qwen"), int8=True),
-        synthetic.write(jobs.QWEN3_VL_8B, setting.model_file("text_encoders", "qwen"), int8=True),
+        synthetic.write(job.architecture, setting.model_file("diffusion_models", "qwen"), blocks="I8"),
+        synthetic.write(jobs.QWEN3_VL_8B, setting.model_file("text_encoders", "qwen"), blocks="I8"),
         synthetic.write(QwenImage21Vae(), setting.model_file("vae", "qwen")),
     )
     model, clip, vae = load(paths[0].name, paths[1].name, paths[2].name, engine="mlx")

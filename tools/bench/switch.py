@@ -51,7 +51,7 @@ def _loader_set(setting: Setting, number: int) -> dict[str, Any]:
 
     denoiser, encoder = MODELS[number % len(MODELS)]
     for folder, architecture in (("diffusion_models", denoiser), ("text_encoders", encoder), ("vae", QwenImage21Vae())):
-        name = synthetic.write(architecture, setting.model_file(folder, str(number)), int8=True, hollow=True).name
+        name = synthetic.write(architecture, setting.model_file(folder, str(number)), blocks="I8", hollow=True).name
     model = [add("UNETLoader", unet_name=name, weight_dtype="default"), 0]
     clip = [add("CLIPLoader", clip_name=name, type=denoiser.family.clip_type), 0]
     vae = [add("VAELoader", vae_name=name), 0]

@@ -21,8 +21,9 @@ from qwenbridge.models import open_checkpoint
 from .graph import placeholder
 
 _POOL = 1_048_573  # random numbers that a tensor repeats; a prime, so that no two of its rows are equal
-_SIZES = {"BF16": 2, "F32": 4, "I8": 1}
-_INT8_SPREAD = 32
+_SIZES = {"BF16": 2, "F32": 4, "I8": 1, "F8_E4M3": 1}
+_CODE_SPREAD = 32
+_DESCRIPTIONS = {"I8": {"format": "int8_tensorwise", "convrot": True}, "F8_E4M3": {"format": "float8_e4m3fn"}}
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,18 @@ class _Tensor:
         values = self.mean + self.spread * generator.standard_normal(count, dtype=np.float32)
         if self.dtype == "I8":
             return values.clip(-127, 127).astype(np.int8).tobytes()
+        if self.dtype == "F8_E4M3":
+            return bytes(mx.to_fp8(mx.array(values)))
         return (values if self.dtype == "F32" else (values.view(np.uint32) >> 16).astype(np.uint16)).tobytes()
 
 
-def _tensors(name: str, shape: Shape, int8: bool) -> list[_Tensor]:
+def _tensors(name: str, shape: Shape, blocks: str) -> list[_Tensor]:
     spread = math.prod(shape[1:]) ** -0.5
-    if int8 and is_block_matrix(name, shape):
-        scale = _Tensor(f"{name}_scale", "F32", (shape[0], 1), spread / _INT8_SPREAD, 0)
-        return [_Tensor(name, "I8", shape, 0, _INT8_SPREAD), scale]
+    if blocks in _DESCRIPTIONS and is_block_matrix(name, shape):
+        scale = _Tensor(f"{name}_scale", "F32", (shape[0], 1) if blocks == "I8" else (), spread / _CODE_SPREAD, 0)
+        return [_Tensor(name, blocks, shape, 0, _CODE_SPREAD), scale]
+    if is_block_matrix(name, shape):
+        return [_Tensor(name, blocks, shape, 0, spread)]
     if name.endswith(("embed_tokens.weight", "pad_token")):
         return [_Tensor(name, "BF16", shape, 0, 1)]
     if len(shape) > 1 and not name.endswith("gamma"):
@@ -57,12 +62,13 @@ def _tensors(name: str, shape: Shape, int8: bool) -> list[_Tensor]:
     return [_Tensor(name, "BF16", shape, 0 if name.endswith("bias") else 1, 0.1)]
 
 
-def write(architecture: Architecture, path: Path, *, int8: bool = False, hollow: bool = False) -> Path:
-    """In bfloat16, or with rotated `int8` blocks as ComfyUI's files have them. A `hollow` file takes no disk space."""
-    tensors = [tensor for name, shape in architecture.shapes().items() for tensor in _tensors(name, shape, int8)]
-    form = {"format": "int8_tensorwise", "convrot": True}
-    layers = {tensor.name.removesuffix(".weight"): form for tensor in tensors if tensor.dtype == "I8"}
-    table: dict[str, Any] = {"__metadata__": {"_quantization_metadata": json.dumps({"layers": layers})} if int8 else {}}
+def write(architecture: Architecture, path: Path, *, blocks: str = "BF16", hollow: bool = False) -> Path:
+    """In bfloat16 but for the matrices in `blocks`, as ComfyUI's files have them. A `hollow` file takes no space."""
+    tensors = [tensor for name, shape in architecture.shapes().items() for tensor in _tensors(name, shape, blocks)]
+    layers = {
+        each.name.removesuffix(".weight"): _DESCRIPTIONS[blocks] for each in tensors if each.dtype in _DESCRIPTIONS
+    }
+    table: dict[str, Any] = {"__metadata__": {"_quantization_metadata": json.dumps({"layers": layers})}}
     size = 0
     for tensor in tensors:
         table[tensor.name] = {
