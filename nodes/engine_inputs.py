@@ -17,8 +17,8 @@ def engine_inputs() -> list[io.Combo.Input]:
         io.Combo.Input(
             "quantize",
             options=list(QUANTIZE_CHOICES),
-            tooltip="Bits per weight on MLX. auto keeps the file as it is if that fits, else takes the most bits that "
-            "fit. No layer is ever widened. It has no effect on torch.",
+            tooltip="Bits per weight on MLX. auto keeps the file as it is if that fits, else takes 8 bits if that "
+            "fits, else streams it from the disk. No layer is ever widened. It has no effect on torch.",
         ),
         io.Combo.Input(
             "precision",

@@ -20,7 +20,7 @@ const SETTINGS = {
   },
   quantize: {
     name: "quantize for stock loaders",
-    tooltip: "Bits per weight. auto keeps a file as it is if that fits, else takes the most bits that fit.",
+    tooltip: "Bits per weight. auto keeps a file as it is if that fits, else takes 8 bits if that fits, else streams it.",
     type: "combo",
     options: ["auto", "none", "8bit", "6bit", "4bit"],
     defaultValue: "auto",
