@@ -76,7 +76,7 @@ def test_a_picture_that_fits_only_in_tiles_gets_comfyuis_tiles(pair, monkeypatch
     with pytest.raises(QwenBridgeError, match=rf"For a larger one, use VAE {direction.title()} \(Tiled\)"):
         getattr(ours, direction)(given)
     with notices.collect() as shown:
-        assert_same(pair, lambda vae: getattr(vae, f"{direction}_tiled")(given, 3 * unit, 3 * unit, 0))
+        assert_same(pair, lambda vae: getattr(vae, f"{direction}_tiled")(given, 2 * unit, 2 * unit, 0))
     assert "cuts it into tiles" in shown[0]
     with pytest.raises(QwenBridgeError, match=r"a tile of 56 x 8.*smaller tile_size"):
         getattr(ours, f"{direction}_tiled")(given, 64 * unit, 64 * unit, unit)

@@ -66,7 +66,7 @@ def test_strips_of_any_size_give_the_whole_pictures_result_and_count_every_row(c
 
 
 @pytest.mark.parametrize(("half", "source"), [(Encoder, picture), (Decoder, latent)])
-def test_only_maps_at_the_latents_resolution_grow_with_the_height(checkpoint, half, source):
+def test_only_maps_at_the_latents_resolution_grow_with_the_height(checkpoint, exact_memory, half, source):
     def peak(rows, values):
         model = half(weights(checkpoint), values)
         mx.clear_cache()
