@@ -18,6 +18,7 @@ from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
 from qwenbridge.models import open_checkpoint
 from qwenbridge.models.flux_vae.autoencoder import Decoder, Encoder
+from support import tiny
 from support.compare import relative_error
 from support.sparse import shapes_of, zero_file
 from support.tiny_flux_vae import FLUX_1, FLUX_2, SMALL_DECODER, tiny_flux_vae
@@ -61,6 +62,15 @@ def test_strips_of_any_size_give_comfyuis_result_in_every_pixel_and_count_every_
         assert actual.shape == expected.shape
         assert np.abs(actual - expected).max() < 1e-4 * min(1, expected.std())
         assert sum(counts) == 7 * vae.scale
+
+
+def test_the_small_decoder_at_its_real_width_gives_comfyuis_result(tmp_path):
+    """Its groups have 3, 6 and 12 channels."""
+    tensors = tiny.weights(SMALL_DECODER)
+    checkpoint = open_checkpoint(tiny.save(tensors, tmp_path / "small.safetensors"))
+    decoder = Decoder(Weights(checkpoint, Plan("float32"), Runtime("float32")).streamed(), 1)
+    core, latent = comfy.sd.VAE(tensors, dtype=torch.float32).first_stage_model, shaded(2, 1, 128)
+    assert np.abs(decoder(latent) - through(core.decode, latent)).max() < 1e-4
 
 
 def test_both_halves_agree_with_diffusers(opened):
