@@ -79,8 +79,9 @@ def _describe_weights(checkpoint: Checkpoint[Any]) -> None:
         print("Formats:", ", ".join(f"{count} x {name}" for name, count in checkpoint.formats().most_common()))
     if checkpoint.unused:
         print(f"Unused: {len(checkpoint.unused)} tensors, such as {checkpoint.unused[0]}")
-    if isinstance(architecture, Vae) and not architecture.runs_on_mlx:
-        print("MLX does not run it.")
+    if isinstance(architecture, Vae):
+        on_mlx = "MLX reads it for each use, and computes in float32."
+        print(on_mlx if architecture.runs_on_mlx else "MLX does not run it.")
         return
     print("Weights in memory on MLX, in bfloat16:")
     for choice in QUANTIZE_BITS:

@@ -207,7 +207,9 @@ def test_more_memory_than_the_machine_has_is_refused(monkeypatch, text):
 def test_describe_gives_a_flux_vaes_size(capsys, models, files):
     path = models / "vae" / files["z_image"].vae_name
     assert main(["describe", str(path)]) == 0
-    assert f"safetensors: {np.floor(path.stat().st_size / 1e6):.0f}." in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"safetensors: {np.floor(path.stat().st_size / 1e6):.0f}." in printed
+    assert "computes in float32" in printed and "quantize" not in printed
 
 
 def test_tokens_prints_on_a_console_without_the_prompts_characters(tmp_path):
