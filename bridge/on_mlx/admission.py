@@ -36,6 +36,7 @@ class Run:
     options: Options
     idle_conds: list[Cond] = field(default_factory=list)  # that the sampler is not expected to ask for
     sampler: str = ""  # the name of its function
+    joins_prompts: bool = False  # of different lengths, into one forward
     is_second: bool = False  # the guider's own model is another
     arrangement: Arrangement = field(init=False)
     mlx_limit: int = field(init=False)
@@ -49,8 +50,15 @@ class Run:
     def size(self) -> tuple[int, int]:
         return self.shape[-1] * self.bridge.family.latent_scale, self.shape[-2] * self.bridge.family.latent_scale
 
+    @property
+    def need(self) -> int:
+        """As it is arranged."""
+        return self.job.need(self.arrangement.plan, self.arrangement.work)
+
     def sampler_bytes(self) -> int:
-        cond_values = self.shape[0] * sum(map(_values, self.conds))
+        texts = [math.prod(cond["cross_attn"].shape[1:]) for cond in self.conds]
+        padding = sum(max(texts) - text for text in texts) * self.joins_prompts
+        cond_values = self.shape[0] * (sum(map(_values, self.conds)) + padding)
         return sampler_bytes(math.prod(self.shape), len(self.conds), cond_values, bool(_BROWNIAN.search(self.sampler)))
 
     def work(self, plan: Plan, overrides: Options, together: int = 1) -> Work:
@@ -94,21 +102,19 @@ def admit(runs: Sequence[Run]) -> None:
     """Arrange the runs of all models that a sampler uses at once and make room for them, or refuse the job."""
     least = [run.least_need() for run in runs]
     spare = machine.memory_budget() - sum(least)
-    needs = []
     for run, its_least in zip(runs, least, strict=True):
         if (arrangement := run.arranged(its_least + spare)) is None:
             _refuse(run, sum(least) - its_least)
-        needs.append(run.job.need(arrangement.plan, arrangement.work))
-        spare -= needs[-1] - its_least
+        run.arrangement = arrangement
+        spare -= run.need - its_least
         if arrangement.overrides:
             warn(
                 "There is no room to keep the work on prompt and references, so each step repeats it. "
                 "Fewer references, or a lower resolution for them, are faster."
             )
-        run.arrangement = arrangement
         run.patcher.module.resident.follow(arrangement.plan)
         run.patcher.module.forget_results_over(arrangement.work.lasting - run.sampler_bytes())
-    memory.make_room(sum(needs), *(run.patcher.model for run in runs))
+    memory.make_room(sum(run.need for run in runs), *(run.patcher.model for run in runs))
     for run in runs:
         run.mlx_limit = memory.mlx_limit(run.arrangement.work, sum(each.sampler_bytes() for each in runs))
 

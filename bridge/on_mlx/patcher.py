@@ -60,7 +60,7 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
 
     def get_free_memory(self, device: torch.device) -> float:
         """The sampler asks before it joins conditionings, and the run was admitted with all of them joined."""
-        return math.inf if getattr(self.module, "together", 1) > 1 else float(super().get_free_memory(device))
+        return math.inf if self.module.run is not None else float(super().get_free_memory(device))
 
     def add_object_patch(self, name: str, value: Any) -> None:
         self._check_object_patch(name)

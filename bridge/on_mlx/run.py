@@ -19,6 +19,7 @@ from ..guard import attached_origin
 from .admission import Run, admit
 from .options import hooks_for
 from .patcher import MlxPatcher
+from .sharing import may_join
 
 # What nodes leave in a conditioning for torch code to read, and what users know it as.
 _REFUSED_EXTRAS = {
@@ -40,14 +41,16 @@ def run_on_mlx(
     guider = executor.class_obj
     used, idle = _conds_by_use(guider)
     name = getattr(getattr(sampler, "sampler_function", None), "__name__", "")
+    options, joins = guider.model_options["transformer_options"], may_join(guider.model_options)
     try:
-        _begin(Run(guider.model_patcher, used, noise.shape, guider.model_options["transformer_options"], idle, name))
+        _begin(Run(guider.model_patcher, used, noise.shape, options, idle, name, joins))
         start = perf_counter()
         result = executor(noise, latent, sampler, *args, **named)
     finally:
         waits = [(run, end(run)) for run in _runs[::-1]]
     for run, waited in waits:
-        _mention_wait(run, waited, perf_counter() - start)
+        beside = sum(other.need for other, _ in waits if other is not run)
+        _mention_wait(run, waited, perf_counter() - start, beside)
     return result
 
 
@@ -55,14 +58,23 @@ def prepare_second_model(
     executor: WrapperExecutor, patcher: ModelPatcher, shape: Sequence[int], conds: Any, *args: Any, **named: Any
 ) -> Any:
     """A PREPARE_SAMPLING wrapper. A guider's second model passes no other, and none but those in its own options."""
-    if not isinstance(patcher, MlxPatcher) or patcher.module.run is not None:
+    if not isinstance(patcher, MlxPatcher):
         return executor(patcher, shape, conds, *args, **named)
+    if (running := patcher.module.run) is not None:
+        # Clones share one model, which ends up with the first one's patches. The second's were not admitted.
+        if running.patcher.patches_uuid != patcher.patches_uuid:
+            warn(
+                "The guider's two models share their weights, so both run with the first one's LoRAs. "
+                "To keep them apart, load the second from a copy of the file."
+            )
+        return executor(running.patcher, shape, conds, *args, **named)
     origin, listed = attached_origin(patcher), [cond for each in conds.values() for cond in each]
     assert origin is not None
     scale = origin.bridge.family.latent_scale
     origin.bridge.prepare(listed, origin, shape[-1] * scale, shape[-2] * scale)
+    options = _runs[0].options if _runs else patcher.model_options["transformer_options"]  # it gets the first one's
     try:
-        _begin(Run(patcher, listed, shape, patcher.model_options["transformer_options"], is_second=True))
+        _begin(Run(patcher, listed, shape, options, is_second=True))
         return executor(patcher, shape, conds, *args, **named)
     except BaseException:
         if patcher.module.run is not None:
@@ -116,7 +128,8 @@ def _conds_by_use(guider: CFGGuider) -> tuple[list[Cond], list[Cond]]:
     return used, [cond for name in idle for cond in guider.conds.get(name, ())]
 
 
-def _mention_wait(run: Run, waited: float, seconds: float) -> None:
+def _mention_wait(run: Run, waited: float, seconds: float, beside: int) -> None:
+    """`beside` is what the sampler's other models took."""
     plan, work, *_ = run.arrangement
     if not plan.streamed:
         return
@@ -125,7 +138,7 @@ def _mention_wait(run: Run, waited: float, seconds: float) -> None:
         f"Waited {waited:.1f} s for the disk, {waited / seconds:.0%} of the time."
     )
     if waited > _TOLERABLE_WAIT * seconds:
-        warn(f"{said} {memory.against_streaming(run.job, plan, work)}")
+        warn(f"{said} {memory.against_streaming(run.job, plan, work._replace(lasting=work.lasting + beside))}")
     else:
         notify(said)
 

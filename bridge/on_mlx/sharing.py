@@ -3,6 +3,9 @@
 ComfyUI joins only conditionings whose tensors have one shape and whose constants are equal. So the text is padded, and
 what differs goes into a table. Each picture carries the number of its row, which survives nodes that cut or repeat a
 batch.
+
+It does so whether or not blocks are streamed. ComfyUI reverses the conditionings that it joins, and their order shows
+in the last bits of the result.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +14,7 @@ from typing import Any
 
 import comfy.conds
 import torch
+from comfy.patcher_extension import WrappersMP, get_all_wrappers
 
 _TEXT, _ROW, _TABLE, _LENGTH = "c_crossattn", "prompt_row", "prompt_table", "text_length"
 _rows = count()
@@ -40,7 +44,7 @@ class JoinsPrompts:
 
     def extra_conds(self, **cond: Any) -> dict[str, Any]:
         made: dict[str, Any] = super().extra_conds(**cond)  # type: ignore[misc]
-        if self.diffusion_model.together == 1:
+        if (run := self.diffusion_model.run) is None or not run.joins_prompts:
             return made
         constants = {name: made.pop(name).cond for name in list(made) if type(made[name]) is comfy.conds.CONDConstant}
         row, text = next(_rows), made[_TEXT].cond
@@ -49,6 +53,13 @@ class JoinsPrompts:
             _ROW: comfy.conds.CONDRegular(torch.tensor([row])),
             _TABLE: _Table({row: constants | {_LENGTH: text.shape[1]}}),
         }
+
+
+def may_join(model_options: dict[str, Any]) -> bool:
+    """Not for a node that wraps the forward. It would see padded texts, and EasyCache would skip other steps."""
+    kinds = (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+    is_wrapped = any(get_all_wrappers(kind, model_options, is_model_options=True) for kind in kinds)
+    return not is_wrapped and "model_function_wrapper" not in model_options
 
 
 def own_conds(conds: Mapping[str, Any], index: int) -> tuple[Mapping[str, Any], int | None]:

@@ -90,6 +90,31 @@ def test_streamed_gives_the_same_latent(monkeypatch, models, deep_files, prompts
     assert model.module.plan.streamed == {*model.module.job.blocks}
 
 
+@pytest.mark.parametrize(("family", "lengths"), [("z_image", [40]), ("qwen_image_21", [1, 2, 3])])
+def test_streamed_gives_the_same_latent_for_prompts_of_any_lengths(monkeypatch, files, family, lengths):
+    model, clip, _ = calls.load(files[family])
+    positive = [cond for words in lengths for cond in calls.encode(clip, "cat " * words)[0]]
+    latent = calls.empty_latent(128, 64)  # whose tokens need no pads
+    run = partial(calls.sample, model, (positive, calls.encode(clip, "blurry")[0]), latent, cfg=3, steps=1)
+    expected = run()
+    stream_all(monkeypatch)
+    assert torch.equal(run(), expected)
+
+
+@pytest.mark.parametrize("kind", [WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL])
+def test_a_node_around_the_forward_sees_each_prompt_as_it_is(monkeypatch, files, prompts, kind):
+    model, conds, seen = calls.load(files["qwen_image_21"]).model.clone(), prompts("qwen_image_21"), []
+
+    def watch(executor, x, *args, **options):
+        seen.append(next(each.shape for each in args if getattr(each, "ndim", 0) == 3))
+        return executor(x, *args, **options)
+
+    model.add_wrapper(kind, watch)
+    stream_all(monkeypatch)
+    guided(model, conds, steps=1)
+    assert seen == [each[0][0].shape for each in conds[:2]]
+
+
 @each_family
 def test_a_steps_passes_share_one_read_of_each_block(monkeypatch, deep_files, prompts, reads, family):
     model, counts = calls.load(deep_files(family)).model, []
