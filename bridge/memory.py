@@ -69,12 +69,15 @@ def against_streaming(job: Job, plan: Plan, work: Work) -> str:
 def admit_encoding(encoder: MlxModule, tokens: int, patches: int) -> int:
     """Make room for a prompt whose images come to so many `patches`, or refuse it. Returns MLX's limit."""
     job, room = encoder.job_with(encoder.patches), machine.memory_budget()
-    work = Work(encoding_bytes(job.checkpoint, encoder.plan, tokens, patches))
-    plans = encoder.chosen_plan, job.all_streamed(encoder.chosen_plan)
-    if (plan := next((each for each in plans if job.need(each, work) <= room), None)) is None:
+    plan, passing = encoder.chosen_plan, encoding_bytes(job.checkpoint, encoder.plan, tokens, patches)
+    # Generating text leaves the layers in memory that come after those of encoding.
+    later = sum(size for block, size in encoder.resident.block_bytes().items() if block not in job.blocks)
+    if job.need(plan, work := Work(passing, later)) > room:
+        plan, work = job.all_streamed(plan), Work(passing)
+    if job.need(plan, work) > room:
         remedy = "Use fewer references or a lower resolution for them" if patches else "Shorten the prompt"
         raise QwenBridgeError(
-            f"Encoding {tokens:,} tokens needs about {gigabytes(job.need(plans[-1], work))}, and the machine has "
+            f"Encoding {tokens:,} tokens needs about {gigabytes(job.need(plan, work))}, and the machine has "
             f"room for {gigabytes(room)}. {remedy}."
         )
     encoder.resident.follow(plan)

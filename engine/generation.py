@@ -1,16 +1,14 @@
 """Generates text with a Qwen3 or Qwen3-VL text encoder, one token at a time."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 import mlx.core as mx
 
 from ..checkpoints.memory import SPARE_TOKENS
 from ..errors import QwenBridgeError
-from .formats import Packed
 from .layers import rms_norm
-from .matrix import Dense, Matrix
 from .qwen3 import DecoderLayer, Embedded
 from .rope import Rope
 from .runtime import Runtime, release_cache
@@ -92,7 +90,7 @@ class _Generator:
     def read_token(self, token: mx.array, position: int) -> mx.array:
         """The logits after `token` [1], which need not have been computed yet."""
         (table,) = self.embed_tokens.matrices
-        x = _rows(table, token).astype(self.runtime.dtype)
+        x = table.decode_rows(token).astype(self.runtime.dtype)
         rope = _TextRope(position, self.decoder.dimensions.theta)
 
         def through(layer: DecoderLayer, x: mx.array, place: Place) -> mx.array:
@@ -100,19 +98,6 @@ class _Generator:
 
         x = self.decoder.layers.run(x, through, lazily=True)
         return self.lm_head(self.norm(x))
-
-
-def _rows(table: Matrix, ids: mx.array) -> mx.array:
-    """Rows of a matrix in any number format, with no other row decoded."""
-    values, factor = table.values, table.factor
-    if isinstance(values, Dense):
-        values = Dense(values.weight[ids])
-    elif isinstance(values, Packed):
-        biases = None if values.biases is None else values.biases[ids]
-        values = replace(values, codes=values.codes[ids], scales=values.scales[ids], biases=biases)
-    else:
-        values = values.of_rows(ids)
-    return replace(table, values=values, factor=factor[ids] if factor is not None and factor.ndim else factor).decode()
 
 
 def generate(

@@ -73,6 +73,19 @@ class Matrix:
         weight = rotate(weight if self.factor is None else weight * self.factor, self.rotation)
         return weight if self.input_scale is None else weight * self.input_scale
 
+    def decode_rows(self, rows: slice | mx.array) -> mx.array:
+        """Some rows of that weight, with no other row decoded."""
+        values, factor = self.values, self.factor
+        if isinstance(values, Dense):
+            values = Dense(values.weight[rows])
+        elif isinstance(values, Packed):
+            biases = None if values.biases is None else values.biases[rows]
+            values = replace(values, codes=values.codes[rows], scales=values.scales[rows], biases=biases)
+        else:
+            values = values.of_rows(rows)
+        factor = factor[rows] if factor is not None and factor.ndim else factor
+        return replace(self, values=values, factor=factor).decode()
+
 
 def as_stored(stored: Stored, parts: Parts) -> Matrix:
     """A tensor of any format and rank, nothing converted yet."""

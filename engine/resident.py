@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
+from ..checkpoints.architecture import by_block
 from ..checkpoints.memory import Plan
 from ..checkpoints.memory_plan import Job
 from .adapters import Patch
@@ -22,6 +23,7 @@ class Resident(Generic[M]):
         self.model: M | None = None
         self._build = build
         self._runtime = Runtime(plan.precision, poll)
+        self._blocks = by_block(job.checkpoint.tensors)  # an encoder may come to hold more than its job's
         self._kept: dict[str, Any] = {}
         self._patched: dict[str, Any] = {}
         self._store = self._new_store()
@@ -56,12 +58,13 @@ class Resident(Generic[M]):
         for name in plan.streamed:
             self._drop_block(name)
 
+    def block_bytes(self) -> dict[str, int]:
+        """What dropping each block would free, patches aside."""
+        return {block: array_bytes([self._kept.get(name) for name in names]) for block, names in self._blocks.items()}
+
     def shed(self, wanted: float) -> int:
         """Free at least so many bytes by dropping blocks, or none if they are too few. Their next use reads them."""
-        sizes = {
-            block: array_bytes([self._kept.get(name) for name in names]) for block, names in self.job.blocks.items()
-        }
-        freed = 0
+        sizes, freed = self.block_bytes(), 0
         while freed < wanted <= freed + sum(sizes.values()):
             block, size = sizes.popitem()
             self._drop_block(block)
@@ -82,7 +85,7 @@ class Resident(Generic[M]):
 
     def _drop_block(self, block: str) -> None:
         self._store.kept.pop(block, None)
-        for name in self.job.blocks.get(block, ()):
+        for name in self._blocks[block]:
             self._kept.pop(name, None)
             if not self.job.repeats:
                 self._patched.pop(name, None)

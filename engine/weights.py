@@ -15,7 +15,7 @@ from ..checkpoints.source import FileTensor
 from .adapters import LoadedBranch, Patch, Rows
 from .block_store import BlockStore
 from .blocks import Blocks
-from .formats import Parts, arranged
+from .formats import Packed, Parts, arranged
 from .matrix import Dense, Matrix, as_stored, for_products
 from .memo import arrays_in
 from .reader import Arrays, read_now
@@ -25,6 +25,7 @@ from .step import Floats
 T = TypeVar("T")
 
 _NO_PATCH = Patch()
+_STRIPS = 4
 
 
 @dataclass(frozen=True)
@@ -176,9 +177,20 @@ class Weights:
 
     def _rewritten(self, name: str, rewrite: Callable[[Floats, Rows], Floats]) -> Matrix:
         # Starting from the quantised numbers keeps the patch's effect apart from the quantisation's.
-        weight = to_numpy(mx.concatenate([each.decode() for each in self._taken(name, lambda: self._matrices(name))]))
+        matrices = self._taken(name, lambda: self._matrices(name))
+        weight = np.concatenate([strip for matrix in matrices for strip in _decoded_strips(matrix)])
+        del matrices
         changed = rewrite(weight.reshape(self.checkpoint.shape(name)), None)
         return _dense(mx.array(changed).flatten(1).astype(self.runtime.weight_dtype))
+
+
+def _decoded_strips(matrix: Matrix) -> list[Floats]:
+    """On a CPU, MLX unpacks codes of 3, 5 or 6 bits by way of four bytes for each bit, so it gets a part at a time."""
+    if not isinstance(matrix.values, Packed):
+        return [to_numpy(matrix.decode())]
+    rows = len(matrix.values.codes)
+    step = -(-rows // _STRIPS)
+    return [to_numpy(matrix.decode_rows(slice(start, start + step))) for start in range(0, rows, step)]
 
 
 def _dense(weight: mx.array) -> Matrix:

@@ -123,7 +123,10 @@ class MlxEncoder(MlxModule):
         from ...engine.text_encoder import Model
 
         if (admitted := memory.admit_generation(self, self.quantize, prompt, patches, reply)) is None:
-            yield self.engine_model
+            try:
+                yield self.engine_model
+            finally:
+                self.resident.end_run()  # the vision tower is streamed even so
             return
         whole = Resident(Model, *admitted, comfy.model_management.throw_exception_if_processing_interrupted)
         try:

@@ -10,13 +10,22 @@ import comfy.samplers
 import mlx.core as mx
 import pytest
 import torch
+from comfy.patcher_extension import CallbacksMP
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qwenbridge import FAMILIES, QwenBridgeError
+from qwenbridge.bridge.on_mlx import run as run_module
 from qwenbridge.bridge.on_mlx.admission import Run
+from qwenbridge.bridge.on_mlx.module import MlxModule
+from qwenbridge.checkpoints.memory import Plan, conversion_bytes, encoding_bytes, weight_bytes
+from qwenbridge.checkpoints.memory_plan import Work
+from qwenbridge.checkpoints.source import FileTensor
+from qwenbridge.engine.adapters import Patch
+from qwenbridge.engine.runtime import Runtime
+from qwenbridge.engine.weights import Weights
 from support import calls, deep, loras
 from support.deep import budget_of, least_budget, with_references
 from support.stock_nodes import call
@@ -84,6 +93,18 @@ def test_a_job_is_refused_or_mlxs_peak_is_within_the_budget(models, deep_files, 
         assert job["spare"] < 1 and "needs about" in str(refusal)
     else:
         assert share <= 1
+
+
+@pytest.mark.parametrize(("way", "quantize"), [("plain", "6bit"), ("mixed", "6bit"), ("gguf", "none")])
+def test_merging_into_a_quantised_layer_takes_no_more_than_is_counted(exact_memory, deep_files, way, quantize):
+    checkpoint, plan = calls.load(deep_files("qwen_image_21", way)).model.module.checkpoint, Plan("bfloat16", quantize)
+    for name in (name for name in checkpoint.tensors if name.endswith("gate_up.weight")):
+        weights = Weights(checkpoint, plan, Runtime(plan.precision), {name: Patch(rewrite=lambda weight, _: weight)})
+        counted = sum(count(checkpoint, plan, [name], [name]) for count in (weight_bytes, conversion_bytes))
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        weights.linear(name.removesuffix(".weight"))
+        assert mx.get_peak_memory() - before <= counted
 
 
 class TorchPeak(TorchDispatchMode):
@@ -170,6 +191,36 @@ def test_a_guiders_second_model_is_admitted_too(deep_files, prompts, first_engin
         assert torch.equal(run(), expected)
 
 
+def test_a_guiders_clone_loads_no_patches_that_were_not_admitted(monkeypatch, models, deep_files, prompts):
+    files = deep_files("qwen_image_21")
+    model = calls.load(files).model
+    name = loras.write(models, loras.lora(loras.matrices(files.architecture, within="blocks"), "loha"))
+    (clone,) = call("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=1.0)
+    run, loaded, load = partial(dual, model, clone, prompts("qwen_image_21")), [], MlxModule.load
+    monkeypatch.setattr(MlxModule, "load", lambda own, patches: loaded.append(len(patches)) or load(own, patches))
+    assert "both run with the first one's LoRAs" in calls.warned(run)
+    assert loaded == [0]
+
+
+def test_a_guiders_second_model_is_counted_with_the_options_that_it_runs_with(deep_files, prompts):
+    first, second = (calls.load(deep_files("flux2_klein")).model for _ in range(2))
+    cached = [call("FluxKVCache", model=model)[0] for model in (first, second)]
+    conds, needs = with_references("flux2_klein", prompts("flux2_klein"), 2, 128), []
+    for other in (second, cached[1]):
+        other.add_callback(CallbacksMP.ON_PRE_RUN, lambda patcher: needs.append(patcher.module.run.need))
+        dual(cached[0], other, conds)
+    assert needs[0] == needs[1]
+
+
+def test_the_remedy_for_a_slow_disk_leaves_room_for_a_guiders_other_model(monkeypatch, deep_files, prompts):
+    first, second = (calls.load(deep_files("qwen_image_21")).model for _ in range(2))
+    run = partial(dual, first, second, prompts("qwen_image_21"))
+    monkeypatch.setattr(run_module, "_TOLERABLE_WAIT", 0)
+    with budget_of(least_budget(run) + first.model_size()):
+        warned = calls.warned(run)
+    assert "for the disk" in warned and "quantize to none" not in warned
+
+
 def test_a_negative_prompt_that_a_sampler_reads_at_cfg_1_is_admitted_then(deep_files, prompts):
     model = calls.load(deep_files("qwen_image_21")).model
     conds = with_references("qwen_image_21", prompts("qwen_image_21"), 2, 256)
@@ -197,3 +248,39 @@ def test_a_prompt_is_refused_or_its_encoding_is_within_the_budget(files, words, 
         return clip.encode_from_tokens_scheduled(clip.tokenize("cat " * words, images=images))
 
     assert share_of_budget(run, spare * least_budget(run)) <= 1
+
+
+def generated(clip):
+    with torch.inference_mode():
+        return clip.generate(clip.tokenize("a cat"), do_sample=False, max_length=2)
+
+
+def test_the_layers_that_only_generation_read_are_counted_and_given_up(files):
+    clip = calls.load(files["flux2_klein"]).clip
+    encoder, run = clip.cond_stage_model, partial(calls.encode, clip)
+    least = least_budget(run)
+    generated(clip)
+    whole, used = clip.patcher.loaded_size(), encoder.job.weight_bytes(encoder.plan)
+    assert whole > used
+    assert encoder.resident.shed(whole) == whole
+    for budget in (
+        least,
+        encoder.job.need(encoder.plan, Work(encoding_bytes(encoder.checkpoint, encoder.plan, 512, 0))),
+    ):
+        generated(clip)
+        with budget_of(budget):
+            run(f"{budget} cats")
+        assert clip.patcher.loaded_size() == 0
+
+
+def test_a_cancelled_generation_leaves_no_block_of_the_tower(monkeypatch, files):
+    clip = calls.load(files["qwen_image_21"]).clip
+    tokens = clip.tokenize("a cat", images=[torch.rand(1, 32, 32, 3)])
+    generated(clip)
+    gc.collect()
+    before = mx.get_active_memory()
+    monkeypatch.setattr(FileTensor, "read_uncached", lambda *_: management.interrupt_current_processing())
+    with pytest.raises(management.InterruptProcessingException), torch.inference_mode():
+        clip.generate(tokens, do_sample=False, max_length=2)
+    gc.collect()
+    assert mx.get_active_memory() == before
