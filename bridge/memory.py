@@ -35,7 +35,10 @@ def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], 
         stored for name, parts in checkpoint.tensors.items() for stored in parts if plan.narrowed_bits(name, stored)
     ]
     form = f"quantised to {plan.quantize}" if narrowed else as_stored
-    remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {kept_and_streamed(job, plan)}."]
+    held = kept_and_streamed(job, plan)
+    if plan.streamed and work is None:  # each run chooses its own blocks
+        held += " for a picture of {} x {}".format(*checkpoint.architecture.family.trained_sizes[0])
+    remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {held}."]
     if quantize == "auto" and narrowed:
         remarks.append(f"quantize=auto chose this to fit in {gigabytes(budget)}.")
     if any(not stored.format.is_dense for stored in narrowed):

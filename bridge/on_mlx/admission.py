@@ -11,7 +11,7 @@ from ...checkpoints.memory_plan import Job, Patched, Work
 from ...errors import QwenBridgeError
 from ...notices import warn
 from .. import machine, memory
-from ..family import Bridge, Cond, Options
+from ..family import Bridge, Cond, Footprint, Options
 from .patcher import MlxPatcher
 
 _BROWNIAN = re.compile("dpmpp.*sde")
@@ -55,17 +55,30 @@ class Run:
         """As it is arranged."""
         return self.job.need(self.arrangement.plan, self.arrangement.work)
 
+    def note(self, cond: Cond) -> None:
+        """A node such as Perp-Neg brings a conditioning that the guider lacks. It counts once it is asked for."""
+        if not any(_is_same(cond, known) for known in (*self.conds, *self.idle_conds)):
+            self.idle_conds.append(cond)
+
     def sampler_bytes(self) -> int:
         texts = [math.prod(cond["cross_attn"].shape[1:]) for cond in self.conds]
         padding = sum(max(texts) - text for text in texts) * self.joins_prompts
         cond_values = self.shape[0] * (sum(map(_values, self.conds)) + padding)
         return sampler_bytes(math.prod(self.shape), len(self.conds), cond_values, bool(_BROWNIAN.search(self.sampler)))
 
+    @property
+    def target(self) -> int:
+        """The tokens of one picture."""
+        return math.prod(self.size) // self.bridge.family.token_side**2
+
+    def footprint(self, overrides: Options) -> Footprint:
+        variants = [variant for cond in self.conds for variant in _variants(cond, self.shape[0])]
+        options = {**self.options, **overrides}
+        return self.bridge.footprint(self.job.checkpoint.architecture, variants, self.target, options)
+
     def work(self, plan: Plan, overrides: Options, together: int = 1) -> Work:
         checkpoint, batch = self.job.checkpoint, self.shape[0]
-        denoiser, target = checkpoint.architecture, math.prod(self.size) // self.bridge.family.token_side**2
-        variants = [variant for cond in self.conds for variant in _variants(cond, batch)]
-        footprint = self.bridge.footprint(denoiser, variants, target, {**self.options, **overrides})
+        denoiser, target, footprint = checkpoint.architecture, self.target, self.footprint(overrides)
         longest = target + max(map(sum, map(self.bridge.tokens, self.conds)), default=0)
         inputs = math.prod(self.shape[1:]) + max(map(_values, self.conds), default=0)
         passing = working_bytes(
@@ -113,10 +126,17 @@ def admit(runs: Sequence[Run]) -> None:
                 "Fewer references, or a lower resolution for them, are faster."
             )
         run.patcher.module.resident.follow(arrangement.plan)
-        run.patcher.module.forget_results_over(arrangement.work.lasting - run.sampler_bytes())
+        cached_values = run.footprint(arrangement.overrides).cached_values
+        run.patcher.module.forget_results_over(cached_values * arrangement.plan.activation_size)
     memory.make_room(sum(run.need for run in runs), *(run.patcher.model for run in runs))
     for run in runs:
         run.mlx_limit = memory.mlx_limit(run.arrangement.work, sum(each.sampler_bytes() for each in runs))
+
+
+def _is_same(one: Cond, other: Cond) -> bool:
+    """Nodes that convert a conditioning at every step give it a new uuid each time."""
+    has_same_tensors = all(one.get(key) is other.get(key) for key in ("cross_attn", "reference_latents"))
+    return has_same_tensors or one.get("uuid") == other.get("uuid")
 
 
 def _variants(cond: Cond, batch: int) -> Iterator[Cond]:

@@ -90,8 +90,9 @@ def end_second_model(patcher: MlxPatcher) -> None:
 
 def expect(run: Run, uuids: Sequence[Any]) -> None:
     """Some samplers ask for the negative prompt even at cfg 1. Then the run is admitted again, with it."""
-    if any(cond.get("uuid") in uuids for cond in run.idle_conds):
-        run.conds, run.idle_conds = run.conds + run.idle_conds, []
+    if asked := [cond for cond in run.idle_conds if cond.get("uuid") in uuids]:
+        run.conds = run.conds + asked
+        run.idle_conds = [cond for cond in run.idle_conds if cond.get("uuid") not in uuids]
         admit(_runs)
 
 

@@ -44,11 +44,14 @@ class JoinsPrompts:
 
     def extra_conds(self, **cond: Any) -> dict[str, Any]:
         made: dict[str, Any] = super().extra_conds(**cond)  # type: ignore[misc]
-        if (run := self.diffusion_model.run) is None or not run.joins_prompts:
+        if (run := self.diffusion_model.run) is None:
             return made
-        constants = {name: made.pop(name).cond for name in list(made) if type(made[name]) is comfy.conds.CONDConstant}
+        constants = {name: each.cond for name, each in made.items() if type(each) is comfy.conds.CONDConstant}
+        run.note(constants | cond)
+        if not run.joins_prompts:
+            return made
         row, text = next(_rows), made[_TEXT].cond
-        return made | {
+        return {name: each for name, each in made.items() if name not in constants} | {
             _TEXT: _PaddedText(text),
             _ROW: comfy.conds.CONDRegular(torch.tensor([row])),
             _TABLE: _Table({row: constants | {_LENGTH: text.shape[1]}}),

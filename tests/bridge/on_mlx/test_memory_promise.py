@@ -21,7 +21,7 @@ from qwenbridge.bridge.on_mlx import run as run_module
 from qwenbridge.bridge.on_mlx.admission import Run
 from qwenbridge.bridge.on_mlx.module import MlxModule
 from qwenbridge.checkpoints.memory import Plan, conversion_bytes, encoding_bytes, weight_bytes
-from qwenbridge.checkpoints.memory_plan import Work
+from qwenbridge.checkpoints.memory_plan import Job, Work
 from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.engine.adapters import Patch
 from qwenbridge.engine.runtime import Runtime
@@ -236,6 +236,26 @@ def test_a_negative_prompt_that_a_sampler_reads_at_cfg_1_is_admitted_then(deep_f
         assert "each step repeats it" not in calls.warned(run, "euler")
         assert "each step repeats it" in calls.warned(run, "euler_cfg_pp")
         assert torch.equal(run("euler_cfg_pp"), expected)
+
+
+def test_a_prompt_that_a_node_brings_along_is_admitted_then(deep_files, prompts):
+    model, conds = calls.load(deep_files("qwen_image_21")).model, prompts("qwen_image_21")
+    own, _ = with_references("qwen_image_21", conds, 2, 256)
+    (patched,) = call("PerpNeg", model=model, empty_conditioning=own)
+    run = partial(calls.sample, prompts=conds, latent=calls.empty_latent(32, 32), cfg=3, steps=1)
+    with budget_of(least_budget(partial(run, model))), pytest.raises(QwenBridgeError, match="needs about"):
+        run(patched)
+    assert model.module.run is None
+
+
+def test_the_last_runs_cache_does_not_stay_in_the_room_of_waiting_passes(monkeypatch, deep_files, prompts):
+    model, conds, held = calls.load(deep_files("flux2_klein")).model.clone(), prompts("flux2_klein"), []
+    calls.sample(call("FluxKVCache", model=model)[0], with_references("flux2_klein", conds, 1, 256), steps=1)
+    assert model.module.engine_model.memo.nbytes
+    monkeypatch.setattr(Job, "plans", lambda job, plan: [job.all_streamed(plan)])
+    model.add_callback(CallbacksMP.ON_PRE_RUN, lambda patcher: held.append(patcher.module.engine_model.memo.nbytes))
+    calls.sample(model, conds, calls.empty_latent(32, 32, 3), steps=1)
+    assert held == [0]
 
 
 @settings(max_examples=8)

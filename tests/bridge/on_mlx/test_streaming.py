@@ -296,3 +296,4 @@ def test_the_loader_says_how_much_is_kept_and_streamed(deep_files):
     with budget_of(1e6), notices.collect() as shown:
         calls.load(files, quantize="auto")
     assert re.search(r"as stored \(float32\), .* MB kept in memory and [\d.]+ MB streamed", "\n".join(shown))
+    assert re.search(r"from the disk for a picture of \d+ x \d+", "\n".join(shown))
