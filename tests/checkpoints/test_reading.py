@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from qwenbridge import QwenBridgeError
 from qwenbridge.checkpoints import reading
+from qwenbridge.checkpoints.reading import file_stamp, unchanged
 
 CONTENT = np.random.default_rng(0).integers(256, size=150_001, dtype=np.uint8)
 
@@ -55,3 +56,9 @@ def test_a_mac_is_asked_in_its_own_word_and_may_decline(monkeypatch, path):
     monkeypatch.setattr(fcntl, "fcntl", declining)
     assert np.array_equal(read(path, 5, 100), CONTENT[5:105])
     assert asked == [(48, 1)]
+
+
+def test_what_was_read_while_the_file_changed_is_not_taken(tmp_path):
+    (path := tmp_path / "model").write_bytes(b"old")
+    with pytest.raises(QwenBridgeError, match="has changed"), unchanged(path, file_stamp(path)):
+        path.write_bytes(b"longer")

@@ -107,6 +107,13 @@ def test_merging_into_a_quantised_layer_takes_no_more_than_is_counted(exact_memo
         assert mx.get_peak_memory() - before <= counted
 
 
+def test_the_block_in_use_and_the_one_being_read_are_both_counted(deep_files):
+    module = calls.load(deep_files("qwen_image_21")).model.module
+    job, plan = module.job, module.job.all_streamed(module.plan)
+    block = job.streamed_bytes(plan) // len(job.blocks)
+    assert job.need(plan, Work(passing=10**9)) == job.weight_bytes(plan) + 2 * block + 10**9
+
+
 class TorchPeak(TorchDispatchMode):
     """The most bytes that tensors made inside the block, and numpy's arrays, take at once."""
 
