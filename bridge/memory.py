@@ -35,7 +35,10 @@ def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], 
         stored for name, parts in checkpoint.tensors.items() for stored in parts if plan.narrowed_bits(name, stored)
     ]
     form = f"quantised to {plan.quantize}" if narrowed else as_stored
-    remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {kept_and_streamed(job, plan)}."]
+    held = kept_and_streamed(job, plan)
+    if plan.streamed and work is None:  # each run chooses its own blocks
+        held += " for a picture of {} x {}".format(*checkpoint.architecture.family.trained_sizes[0])
+    remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {held}."]
     if quantize == "auto" and narrowed:
         remarks.append(f"quantize=auto chose this to fit in {gigabytes(budget)}.")
     if any(not stored.format.is_dense for stored in narrowed):
@@ -69,12 +72,15 @@ def against_streaming(job: Job, plan: Plan, work: Work) -> str:
 def admit_encoding(encoder: MlxModule, tokens: int, patches: int) -> int:
     """Make room for a prompt whose images come to so many `patches`, or refuse it. Returns MLX's limit."""
     job, room = encoder.job_with(encoder.patches), machine.memory_budget()
-    work = Work(encoding_bytes(job.checkpoint, encoder.plan, tokens, patches))
-    plans = encoder.chosen_plan, job.all_streamed(encoder.chosen_plan)
-    if (plan := next((each for each in plans if job.need(each, work) <= room), None)) is None:
+    plan, passing = encoder.chosen_plan, encoding_bytes(job.checkpoint, encoder.plan, tokens, patches)
+    # Generating text leaves the layers in memory that come after those of encoding.
+    later = sum(size for block, size in encoder.resident.block_bytes().items() if block not in job.blocks)
+    if job.need(plan, work := Work(passing, later)) > room:
+        plan, work = job.all_streamed(plan), Work(passing)
+    if job.need(plan, work) > room:
         remedy = "Use fewer references or a lower resolution for them" if patches else "Shorten the prompt"
         raise QwenBridgeError(
-            f"Encoding {tokens:,} tokens needs about {gigabytes(job.need(plans[-1], work))}, and the machine has "
+            f"Encoding {tokens:,} tokens needs about {gigabytes(job.need(plan, work))}, and the machine has "
             f"room for {gigabytes(room)}. {remedy}."
         )
     encoder.resident.follow(plan)
