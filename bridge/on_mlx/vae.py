@@ -4,6 +4,8 @@ Each call reads the half that it needs from the file and lets go of it again, so
 """
 
 import math
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -118,6 +120,10 @@ class Autoencoder(torch.nn.Module):
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         return self._checked("decode", latents)
 
+    def room_to_ask_for(self, direction: Direction, shape: torch.Size) -> int:
+        """Before it cuts tiles, ComfyUI asks for the whole picture's. Each tile makes its own room."""
+        return self._tiling_bytes or VaeJob.of(self.checkpoint, direction, shape).least
+
     @contextmanager
     def in_tiles(self, whole: VaeJob) -> Iterator[None]:
         """While ComfyUI calls it tile by tile. ComfyUI then holds the whole, and shows the progress."""
@@ -138,9 +144,8 @@ class Autoencoder(torch.nn.Module):
             )
         try:
             result = self._run(job, batch, self._admitted_strips(job))
-        except comfy.model_management.InterruptProcessingException as cancel:
-            raise cancel.with_traceback(None) from None  # its frames would keep the weights past the release below
         finally:
+            traceback.clear_frames(sys.exc_info()[2])  # after a cancel or an error, they would keep the weights
             release_cache()
         if not all(item.isfinite().all() for item in result):
             raise QwenBridgeError(
@@ -178,11 +183,11 @@ class MlxVae(host.PixelVae):
         """`halves` is called only when they are needed, so that loading imports no model."""
         super().__init__(device=_CPU, dtype=torch.float32)
         self.checkpoint, vae = checkpoint, checkpoint.architecture
-        self.first_stage_model = Autoencoder(checkpoint, halves)
+        model = self.first_stage_model = Autoencoder(checkpoint, halves)
         # Asking for room on the main device makes ComfyUI unload the models there when the system's memory is short.
         self.patcher = ModelPatcher(self.first_stage_model, comfy.model_management.get_torch_device(), _CPU)
-        self.memory_used_encode = lambda shape, dtype: VaeJob.of(checkpoint, "encode", shape).least
-        self.memory_used_decode = lambda shape, dtype: VaeJob.of(checkpoint, "decode", shape).least
+        self.memory_used_encode = lambda shape, dtype: model.room_to_ask_for("encode", shape)
+        self.memory_used_decode = lambda shape, dtype: model.room_to_ask_for("decode", shape)
         self.latent_channels, self.output_channels = vae.latent_channels, vae.pixel_channels
         self.downscale_ratio = self.upscale_ratio = vae.scale
         self.pad_channel_value = 1.0  # RGB is opaque
@@ -245,7 +250,8 @@ class MlxVae(host.PixelVae):
 
 
 def _needs_tiles(job: VaeJob) -> bool:
-    if job.fits() or not job.checkpoint.architecture.keeps_whole_maps:
+    """Tiles do nothing for a batch that is too large. That is refused, with one that fits."""
+    if (job := replace(job, batch=1)).fits() or not job.checkpoint.architecture.keeps_whole_maps:
         notify("This VAE works in strips that leave no seams, so the tile size and overlap have no effect.")
         return False
     warn(f"The whole picture needs {gigabytes(job.least)}, so ComfyUI cuts it into tiles, whose colours may differ.")

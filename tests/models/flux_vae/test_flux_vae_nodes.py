@@ -80,6 +80,9 @@ def test_a_picture_that_fits_only_in_tiles_gets_comfyuis_tiles(pair, monkeypatch
     assert "cuts it into tiles" in shown[0]
     with pytest.raises(QwenBridgeError, match=r"a tile of 56 x 8.*smaller tile_size"):
         getattr(ours, f"{direction}_tiled")(given, 64 * unit, 64 * unit, unit)
+    monkeypatch.setattr(machine, "memory_budget", lambda: VaeJob(ours.checkpoint, direction, 56, 8).least)
+    with pytest.raises(QwenBridgeError, match="A batch of 1 fits"):
+        getattr(ours, f"{direction}_tiled")(torch.cat([given, given]), 2 * unit, 2 * unit, 0)
 
 
 def test_vae_save_writes_a_file_that_comfyui_loads(pair, monkeypatch, tmp_path):
