@@ -31,11 +31,12 @@ VOCABULARY_SIZE = 151936
 
 
 def path_in(folder: Path) -> Path:
-    return folder / f"qwenbridge-demo-{_digest()}.safetensors"
+    return folder / f"qwenbridge-demo-{_digest(STORED.stat().st_mtime_ns)}.safetensors"
 
 
 @cache
-def _digest() -> str:
+def _digest(changed: int) -> str:
+    """Taken again only when the stored file has changed."""
     return hashlib.sha256(STORED.read_bytes()).hexdigest()[:12]
 
 
