@@ -106,6 +106,17 @@ def stored_bytes(checkpoint: Checkpoint[Any], names: Iterable[str]) -> int:
     return sum(tensor.nbytes for name in names for piece in checkpoint.tensors[name] for tensor in piece.needed)
 
 
+def is_used_as_read(checkpoint: Checkpoint[Any], plan: Plan, name: str) -> bool:
+    """Whether a matrix surely stays in the memory that it was read into."""
+    piece, *others = checkpoint.tensors[name]
+    return (
+        not others
+        and len(piece.shape) == 2
+        and piece.format.name == plan.precision
+        and not plan.narrowed_bits(name, piece)
+    )
+
+
 def conversion_bytes(checkpoint: Checkpoint[Any], plan: Plan, names: Iterable[str], dense: Collection[str] = ()) -> int:
     """The most that any of these tensors takes beside its result, on its way from the file."""
 
@@ -113,8 +124,9 @@ def conversion_bytes(checkpoint: Checkpoint[Any], plan: Plan, names: Iterable[st
         pieces, count = checkpoint.tensors[name], math.prod(checkpoint.shape(name))
         stored, is_narrowed = stored_bytes(checkpoint, [name]), any(plan.narrowed_bits(name, each) for each in pieces)
         if name not in dense and all(piece.format.is_dense for piece in pieces):
-            is_ready = [piece.format.name for piece in pieces] == [plan.precision] and not is_narrowed
-            return 0 if is_ready else stored + count * plan.weight_size * is_narrowed + stored * (len(pieces) > 1)
+            if is_used_as_read(checkpoint, plan, name):
+                return 0
+            return stored + count * plan.weight_size * is_narrowed + stored * (len(pieces) > 1)
         if name in dense or is_narrowed or len(pieces[0].shape) != 2:
             return stored + count * _FLOAT32_BYTES
         is_repacked = any(piece.is_packed and piece.format.name in GGUF_FORMATS for piece in pieces)
@@ -150,8 +162,8 @@ def vision_bytes(checkpoint: Checkpoint[Any], plan: Plan, patches: int) -> int:
     names = [name for name in checkpoint.tensors if "visual." in name]
     blocks = by_block(names)
     outside = set(names).difference(*blocks.values())
-    block = max(max(stored_bytes(checkpoint, each), weight_bytes(checkpoint, plan, each)) for each in blocks.values())
-    weights = 2 * block + weight_bytes(checkpoint, plan, outside) + conversion_bytes(checkpoint, plan, names)
+    block = max(2 * stored_bytes(checkpoint, each) + weight_bytes(checkpoint, plan, each) for each in blocks.values())
+    weights = block + weight_bytes(checkpoint, plan, outside) + conversion_bytes(checkpoint, plan, names)
     features = patches // Tower.merge**2 * (1 + len(tower.deepstack_blocks)) * width * plan.activation_size
     pixels = 4 * 2 * patches * math.prod(checkpoint.shape(next(name for name in names if "patch_embed" in name))[1:])
     return weights + _block_bytes(tower, plan, patches, has_branches=False) + features + pixels

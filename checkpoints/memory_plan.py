@@ -12,6 +12,7 @@ from .memory import (
     Plan,
     conversion_bytes,
     decoding_bytes,
+    is_used_as_read,
     sampler_bytes,
     stored_bytes,
     weight_bytes,
@@ -45,6 +46,7 @@ class _Sizes(NamedTuple):
     fixed: int  # what is never streamed
     kept: dict[str, int]  # of each block in memory
     stored: dict[str, int]  # of each block in the file
+    copied: dict[str, int]  # of each block in memory, without what stays where it was read
     converting: int  # for a moment, between the file's form of a tensor and that in memory
     decoding: int  # for a moment, in a product
 
@@ -98,10 +100,10 @@ class Job:
         """One streamed block is in use while the next is read. Converting happens between blocks, not during one."""
         sizes = self._sizes(plan)
         streamed = plan.streamed & sizes.kept.keys()
-        ahead = max((sizes.stored[block] for block in streamed), default=0)
-        in_use = max([ahead, *(sizes.kept[block] for block in streamed)])
+        buffers = 2 * max((sizes.stored[block] for block in streamed), default=0)
+        converted = max((sizes.copied[block] for block in streamed), default=0)
         passing = max(work.passing + sizes.decoding, sizes.converting)
-        return self.weight_bytes(plan) + ahead + in_use + work.lasting + passing
+        return self.weight_bytes(plan) + buffers + converted + work.lasting + passing
 
     def plans(self, plan: Plan) -> Iterator[Plan]:
         """`plan` with ever more blocks streamed: first those that run once a prompt, then the others, spread evenly.
@@ -148,10 +150,18 @@ class Job:
             staying = dense if self.repeats else frozenset()
             blocks = {block: [each for each in names if each not in staying] for block, names in self.blocks.items()}
             others = set(self.names).difference(*blocks.values())
+
+            def is_copied(name: str) -> bool:
+                return name in dense or not is_used_as_read(checkpoint, plan, name)
+
             self._counts[plan] = _Sizes(
                 weight_bytes(checkpoint, plan, others, dense) + self.patched.branch_values * plan.activation_size,
                 {block: weight_bytes(checkpoint, plan, names, dense) for block, names in blocks.items()},
                 {block: stored_bytes(checkpoint, names) for block, names in self.blocks.items()},
+                {
+                    block: weight_bytes(checkpoint, plan, filter(is_copied, names), dense)
+                    for block, names in blocks.items()
+                },
                 conversion_bytes(checkpoint, plan, self.names, dense),
                 decoding_bytes(checkpoint, plan),
             )

@@ -1,8 +1,11 @@
 """Which of a model's blocks stay in memory, and the reading of the others just before their turn."""
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
+
+import mlx.core as mx
 
 from ..checkpoints.architecture import by_block
 from ..checkpoints.checkpoint import Checkpoint
@@ -13,7 +16,10 @@ Block = TypeVar("Block")
 
 
 class BlockStore:
-    """Of the streamed blocks it holds the one in use and the bytes of the next. Blocks go by name, as "layers.3"."""
+    """Of the streamed blocks it holds the one in use and the bytes of the next. Blocks go by name, as "layers.3".
+
+    The two take turns in two sets of buffers. So all that a streamed block gives must be evaluated before the next.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint[Any], runtime: Runtime, streamed: Collection[str] = (), cycle: Sequence[str] = ()
@@ -27,6 +33,8 @@ class BlockStore:
         self._names = by_block(checkpoint.tensors)
         self._in_use: dict[str, Any] = {}
         self._ahead: dict[str, ReadAhead] = {}
+        self._spare: list[mx.array] = []  # the buffers of the last streamed block
+        self._their_block: Callable[[], Any] = lambda: None
 
     def block(self, names: Sequence[str], build: Callable[[Arrays | None], Block], keeps: bool) -> Block:
         """The first of `names`, which are those left in a loop. Unless it `keeps`, all of that loop are streamed.
@@ -42,9 +50,11 @@ class BlockStore:
         if keeps and name not in self.streamed:
             self._read_ahead(following)
             return self.keep(name, build)
-        arrays = self._arrived(name)
+        arrays, buffers = self._arrived(name)
         self._read_ahead(following)
         block = self._in_use[name] = build(arrays)
+        if following is not None:
+            self._spare, self._their_block = buffers, weakref.ref(block)
         return block
 
     def keep(self, name: str, build: Callable[[None], Block]) -> Block:
@@ -72,15 +82,20 @@ class BlockStore:
             return
         while self._ahead:
             self._ahead.popitem()[1].close()
+        if name is None or self._their_block() is not None:  # a loop inside another's block leaves that one in use
+            self._spare = []
         if name is not None:
             wanted = (self._checkpoint.tensors[each] for each in self._names[name] if each not in self.rewritten)
-            self._ahead[name] = ReadAhead(tensor for pieces in wanted for piece in pieces for tensor in piece.needed)
+            self._ahead[name] = ReadAhead(
+                (tensor for pieces in wanted for piece in pieces for tensor in piece.needed), self._spare
+            )
 
-    def _arrived(self, name: str) -> Arrays:
+    def _arrived(self, name: str) -> tuple[Arrays, list[mx.array]]:
+        """Its tensors, and the buffers that they lie in."""
         self._read_ahead(name)
         start = perf_counter()
         try:
-            return self._ahead[name].result(self._runtime.poll or (lambda: None))
+            return self._ahead[name].result(self._runtime.poll or (lambda: None)), self._ahead[name].buffers
         finally:
             self.waited_seconds += perf_counter() - start
-            self._read_ahead(None)
+            self._ahead.pop(name).close()

@@ -17,19 +17,17 @@ _POLL_SECONDS = 0.05
 
 def read_now(tensor: FileTensor) -> mx.array:
     """bfloat16 as such, fp8 as uint8."""
-    (array,) = _allocated([tensor]).values()
+    (array,) = _allocated([tensor], []).values()
     tensor.read_into(_memory_of(array))
     return _typed(array, tensor)
 
 
 class ReadAhead:
-    """Some tensors on their way from the disk.
+    """Some tensors on their way from the disk."""
 
-    Their arrays are new each time, so nothing that is still in use can be written over. MLX reuses their buffers.
-    """
-
-    def __init__(self, tensors: Iterable[FileTensor]) -> None:
-        self._arrays, self._is_cancelled = _allocated(tensors), threading.Event()
+    def __init__(self, tensors: Iterable[FileTensor], spare: list[mx.array]) -> None:
+        """It empties `spare`, and writes over those of its arrays that fit. So nothing may be waiting to read them."""
+        self._arrays, self._is_cancelled = _allocated(tensors, spare), threading.Event()
         self._targets = {tensor: _memory_of(array) for tensor, array in self._arrays.items()}
         self._thread = ThreadPoolExecutor(1, "qwenbridge-reader")
         self._reading = self._thread.submit(self._read)
@@ -41,6 +39,10 @@ class ReadAhead:
             poll()
         self._reading.result()
         return {tensor: _typed(array, tensor) for tensor, array in self._arrays.items()}
+
+    @property
+    def buffers(self) -> list[mx.array]:
+        return list(self._arrays.values())
 
     def close(self) -> None:
         """Returns when the thread has ended, which is after one more chunk at most."""
@@ -55,12 +57,15 @@ class ReadAhead:
                 tensor.read_uncached(self._targets[tensor], lambda: not self._is_cancelled.is_set())
 
 
-def _allocated(tensors: Iterable[FileTensor]) -> Arrays:
+def _allocated(tensors: Iterable[FileTensor], spare: list[mx.array]) -> Arrays:
     """Bytes, in rows because one side of an array cannot reach 2 ** 31."""
     arrays = {}
     for tensor in tensors:
         *rows, columns = tensor.storage_shape or (1,)
-        arrays[tensor] = mx.contiguous(mx.zeros((*rows, columns * tensor.storage_type.itemsize), mx.uint8))
+        shape = (*rows, columns * tensor.storage_type.itemsize)
+        place = next((place for place, array in enumerate(spare) if array.shape == shape), None)
+        arrays[tensor] = mx.contiguous(mx.zeros(shape, mx.uint8)) if place is None else spare.pop(place)
+    spare.clear()  # before the new ones take their memory
     mx.eval(list(arrays.values()))
     return arrays
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 from itertools import count
+from typing import Any
 from unittest import mock
 
 import comfy.model_management
@@ -90,7 +91,7 @@ def steps(setting: Setting) -> list[Row]:
     models = [resident.load({}, lambda: None) for resident in (kept, streamed)]
     reading = spread([_reading_seconds(job) for _ in range(ROUNDS)])
     measured = []
-    for side in (1024,) if setting.full else (256, 512):
+    for side in (1024,) if setting.full else (256,):
         picture, sigmas = jobs.Job(architecture, side, text_tokens=32), count(0.5, 1 / 64)
         times: list[list[float]] = [[], []]
         is_same = True
@@ -115,9 +116,13 @@ def steps(setting: Setting) -> list[Row]:
 def _reading_seconds(job: Job) -> float:
     """For one step's blocks, with nothing else going on."""
     start = time.perf_counter()
+    spare: list[Any] = []
     for names in map(job.blocks.__getitem__, job.cycle):
-        reader = ReadAhead(each for name in names for piece in job.checkpoint.tensors[name] for each in piece.needed)
+        reader = ReadAhead(
+            (each for name in names for piece in job.checkpoint.tensors[name] for each in piece.needed), spare
+        )
         reader.result(lambda: None)
+        spare = reader.buffers
         reader.close()
     return time.perf_counter() - start
 
