@@ -29,6 +29,9 @@ class Format:
     tiled_scale_group: int = 0  # inputs per block scale, where those are tiled; the weight is padded to a multiple
     always_rotated: bool = False
     has_fp8: bool = False  # in its weights or its scales
+    # Its numbers are also codes of so many bits with a scale and a bias for each group, if in more bytes.
+    affine_bits: int = 0
+    affine_group: int = 0
 
     @property
     def is_dense(self) -> bool:
@@ -38,7 +41,7 @@ class Format:
 FLOAT_TYPES = ("F32", "BF16", "F16")
 _E4M3, _BYTES = ("F8_E4M3", "U8"), ("I8", "U8")
 _SCALE, _TWO_LEVELS = ("weight_scale",), ("weight_s_rel", "weight_s_channel")
-_AS_INTEGERS = Packing(128, added_numbers=2)  # a scale of 1, and a bias that makes unsigned codes signed
+_AS_INTEGERS = Packing(128, added_numbers=2)  # the row's scale, and a bias that makes unsigned codes signed
 
 COMFYUI_FORMATS = {
     form.name: form
@@ -55,8 +58,12 @@ COMFYUI_FORMATS = {
         ),
         Format("int8_tensorwise", 8, ("I8",), scales=_SCALE, packing=_AS_INTEGERS),
         Format("convrot_w4a4", 4, _BYTES, scales=_SCALE, packing=_AS_INTEGERS, always_rotated=True),
-        Format("asym_w4a8_int8", 4, _BYTES, scales=_TWO_LEVELS, factor="", always_rotated=True),
-        Format("w6a8_int8", 6, _BYTES, scales=_TWO_LEVELS, factor="", always_rotated=True),
+        *(
+            Format(
+                name, bits, _BYTES, scales=_TWO_LEVELS, factor="", always_rotated=True, affine_bits=8, affine_group=128,
+            )
+            for name, bits in (("asym_w4a8_int8", 4), ("w6a8_int8", 6))
+        ),
     )
 }  # fmt: skip
 
@@ -67,7 +74,9 @@ def _gguf(name: str) -> Format:
     scale_bytes = 32 * block.nbytes // block.values - 32 * bits // 8
     is_affine = name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K")
     packing = Packing(32, added_bytes=-scale_bytes, added_numbers=2) if is_affine else None
-    return Format(name, bits, (name,), is_plain=True, packing=packing)
+    is_table = name.startswith("IQ")  # whose codes stand for entries of a table of int8
+    affine_bits, group = (8, 32) if is_table else (bits, 32 if is_affine else 16)
+    return Format(name, bits, (name,), is_plain=True, packing=packing, affine_bits=affine_bits, affine_group=group)
 
 
 GGUF_FORMATS = {name: _gguf(name) for name in BLOCK_TYPES}
@@ -119,3 +128,11 @@ class Stored:
         packing = self.format.packing
         is_whole = self.is_by_rows and not self.is_padded
         return packing is not None and is_whole and self.shape[-1] % max(packing.group, 32) == 0
+
+    @property
+    def affine_group(self) -> int:
+        """The group's size in the format's affine form, or 0 if this tensor has none."""
+        group = self.format.affine_group
+        if correction := self.parts.get("weight_correction"):
+            group = self.shape[-1] // correction.shape[0]
+        return group if group in (16, *MLX_GROUPS) and self.is_by_rows and self.shape[-1] % max(group, 32) == 0 else 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .architecture import HEAD_WIDTH, Denoiser, by_block, is_block_matrix
@@ -45,6 +45,8 @@ class Plan:
     precision: str = "bfloat16"
     quantize: str = "none"
     streamed: frozenset[str] = frozenset()  # the blocks that are read for each use and dropped again
+    widened: frozenset[str] = frozenset()  # matrices that are converted once, in place of decoded for each product
+    dequantize_from: int | None = None  # from so many rows, packed weights are made dense for a product
 
     @property
     def weight_size(self) -> int:
@@ -59,6 +61,15 @@ class Plan:
         bits = QUANTIZE_BITS[self.quantize]
         eligible = is_block_matrix(name, stored.shape) and stored.shape[1] % GROUP == 0
         return bits if bits is not None and eligible and bits < stored.format.bits else None
+
+    def widens(self, name: str, stored: Stored) -> bool:
+        return name in self.widened and replace(self, widened=frozenset()).decodes(name, stored)
+
+    def decodes(self, name: str, stored: Stored) -> bool:
+        """Whether a tensor is decoded for each product, since MLX cannot multiply by it."""
+        return not (
+            stored.format.is_dense or stored.is_packed or name in self.widened or self.narrowed_bits(name, stored)
+        )
 
 
 def weight_bytes(
@@ -81,22 +92,31 @@ def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
     if bits is not None:
         scales_and_biases = 2 * plan.weight_size * count // GROUP
         return count * bits // 8 + scales_and_biases + sizes.get("pre_quant_scale", 0)
+    if plan.widens(name, stored):
+        group = stored.affine_group
+        size = (
+            count * form.affine_bits // 8 + 2 * plan.weight_size * count // group if group else count * plan.weight_size
+        )
+        return size + sizes.get("pre_quant_scale", 0)
     if form.tiled_scale_group:  # the tiles' padding goes
         sizes["weight_scale"] = sizes["weight"] * 8 // form.bits // form.tiled_scale_group
     if "biases" in sizes:  # MLX's own scales and biases, which take the type of the weights
         sizes["scales"] = sizes["biases"] = math.prod(stored.parts["scales"].shape) * plan.weight_size
     if (packing := form.packing) and stored.is_packed:
         sizes["groups"] = count // packing.group * (packing.added_bytes + packing.added_numbers * plan.weight_size)
+        if packing.added_numbers or sizes.get(form.factor, 0) <= 4:  # the groups' scales have it, or a Python number
+            sizes.pop(form.factor, None)
     return sum(sizes.values())
 
 
 def decoding_bytes(checkpoint: Checkpoint[Any], plan: Plan) -> int:
-    """What a product takes for a moment beside the weights, where MLX cannot multiply by a matrix as it is stored."""
+    """What a product takes for a moment beside the weights, where a matrix is made dense for it."""
     counts = (
         math.prod(part.shape)
         for name, parts in checkpoint.tensors.items()
         for part in parts
-        if not (part.format.is_dense or part.is_packed or plan.narrowed_bits(name, part))
+        if plan.decodes(name, part)
+        or (plan.dequantize_from is not None and (not part.format.is_dense or plan.narrowed_bits(name, part)))
     )
     return min(max(counts, default=0), STRIP_WEIGHTS) * _DECODING_BYTES
 
@@ -129,6 +149,8 @@ def conversion_bytes(checkpoint: Checkpoint[Any], plan: Plan, names: Iterable[st
             return stored + count * plan.weight_size * is_narrowed + stored * (len(pieces) > 1)
         if name in dense or is_narrowed or len(pieces[0].shape) != 2:
             return stored + count * _FLOAT32_BYTES
+        if name in plan.widened:  # strip by strip, and the strips are joined
+            return stored + weight_bytes(checkpoint, plan, [name]) + min(count, STRIP_WEIGHTS) * _DECODING_BYTES
         is_repacked = any(piece.is_packed and piece.format.name in GGUF_FORMATS for piece in pieces)
         return stored + (count * _REPACKING_BYTES if is_repacked else 2 * stored)
 

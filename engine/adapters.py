@@ -45,12 +45,9 @@ class LoadedBranch:
         first, second = (mx.array(factor).astype(dtype) for factor in (branch.first, branch.second))
         return cls(first, second, branch.kronecker, branch.first_row)
 
-    def add_to(self, y: mx.array, x: mx.array) -> mx.array:
-        """`y` [T, outputs] plus the branch's product with `x` [T, inputs]."""
+    def multiply(self, x: mx.array) -> mx.array:
+        """What it adds to the outputs from `first_row` on, for `x` [T, inputs]."""
         if self.kronecker:
             blocks = x.reshape(len(x), self.first.shape[1], self.second.shape[1])
-            change = (self.first @ (blocks @ self.second.T)).flatten(1)
-        else:
-            change = x @ self.second.T @ self.first.T
-        after = y.shape[1] - self.first_row - change.shape[1]
-        return y + (mx.pad(change, [(0, 0), (self.first_row, after)]) if self.first_row or after else change)
+            return (self.first @ (blocks @ self.second.T)).flatten(1)
+        return x @ self.second.T @ self.first.T

@@ -1,7 +1,7 @@
 """Each number format in MLX: how to decode it, and how to multiply by its bytes as they are."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -11,44 +11,27 @@ from numpy.typing import NDArray
 
 from ..checkpoints.formats import FRAME_PAIR, GGUF_FORMATS, MLX_AFFINE, MLX_FLOATS, Format, Stored
 from .ggml import bit_fields, bit_stream, read_groups
+from .packed import Packed
 
 # A stored tensor's arrays. Whatever belongs to rows has them as its first of two axes.
 Parts = Mapping[str, mx.array]
 Arranger = Callable[[mx.array, Stored], mx.array]
+Affine = tuple[mx.array, mx.array, mx.array]  # packed codes, and a float32 scale and bias for each group
 
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _E8M0_ONE = 127
-
-
-@dataclass(frozen=True)
-class Packed:
-    """The arguments of `mx.quantized_matmul`."""
-
-    codes: mx.array
-    scales: mx.array
-    biases: mx.array | None
-    group_size: int
-    bits: int
-    mode: str = "affine"
-
-    def multiply(self, x: mx.array) -> mx.array:
-        return mx.quantized_matmul(x, self.codes, self.scales, self.biases, True, self.group_size, self.bits, self.mode)
-
-    def decode(self) -> mx.array:
-        scales, biases = self.scales, self.biases
-        if biases is not None:
-            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        return mx.dequantize(self.codes, scales, biases, self.group_size, self.bits, self.mode, dtype=mx.float32)
+_LEAST_EXPONENT = -14  # of a float16 with all its bits
 
 
 @dataclass(frozen=True)
 class Codec:
-    """weight = decode(parts) * the format's factor, then rotated. `pack` holds the same numbers as `decode` gives."""
+    """weight = decode(parts) * the format's factor, then rotated. `pack` and `regroup` hold those same numbers."""
 
     decode: Callable[[Parts], mx.array]
     pack: Callable[[Parts, mx.Dtype], Packed] | None = None
     # By role, how to give a companion tensor the weight's rows as its first axis. Others stay as they are.
     arrangers: Mapping[str, Arranger] = field(default_factory=lambda: {"weight_scale": _column})
+    regroup: Callable[[Parts, int], Affine] | None = None  # for groups of this size, in the format's `affine_bits`
 
 
 def _bytes(parts: Parts, role: str = "weight") -> mx.array:
@@ -87,29 +70,52 @@ def _w4a4(parts: Parts) -> mx.array:
 
 def _w4a8(parts: Parts) -> mx.array:
     codebook = parts.get("weight_codebook", mx.arange(-8, 8)).astype(mx.float32)
-    return _through_int8(codebook[_nibbles(_bytes(parts) & 15, _bytes(parts) >> 4)], parts)
+    return codebook[_nibbles(_bytes(parts) & 15, _bytes(parts) >> 4)]
 
 
 def _w6a8(parts: Parts) -> mx.array:
     """A row has the low nibbles of all its codes, and then their two top bits."""
     low, high = mx.split(_bytes(parts), [parts["weight"].shape[1] * 2 // 3], axis=1)
-    return _through_int8((bit_fields(low, 4, 1) | (bit_fields(high, 2, 1) << 4)).astype(mx.float32) - 32, parts)
+    return (bit_fields(low, 4, 1) | (bit_fields(high, 2, 1) << 4)).astype(mx.float32) - 32
 
 
-def _through_int8(decoded: mx.array, parts: Parts) -> mx.array:
-    """Each group's scale brings it to whole numbers, which each row's scale brings to the weights."""
-    relative = parts["weight_s_rel"]
-    relative = _e4m3(relative) if relative.dtype == mx.uint8 else relative
-    values = mx.clip(mx.round(_by_blocks(decoded, relative)), -127, 127) * parts["weight_s_channel"]
-    if (correction := parts.get("weight_correction")) is not None:
-        values = (values.reshape(*correction.shape, -1) + correction[..., None]).flatten(-2)
-    return values
+def _through_int8(unpack: Callable[[Parts], mx.array]) -> Codec:
+    """Each group's scale brings the codes to whole numbers, which each row's scale brings to the weights."""
+
+    def whole(parts: Parts) -> mx.array:
+        relative = parts["weight_s_rel"]
+        relative = _e4m3(relative) if relative.dtype == mx.uint8 else relative
+        return mx.clip(mx.round(_by_blocks(unpack(parts), relative)), -127, 127)
+
+    def decode(parts: Parts) -> mx.array:
+        values = whole(parts) * parts["weight_s_channel"]
+        if (correction := parts.get("weight_correction")) is not None:
+            values = (values.reshape(*correction.shape, -1) + correction[..., None]).flatten(-2)
+        return values
+
+    def regroup(parts: Parts, group: int) -> Affine:
+        codes = (whole(parts) + 128).astype(mx.uint8)
+        scales = mx.contiguous(mx.broadcast_to(parts["weight_s_channel"], (len(codes), codes.shape[1] // group)))
+        return codes.view(mx.uint32), scales, parts.get("weight_correction", 0) - 128 * scales
+
+    by_row: dict[str, Arranger] = {"weight_s_channel": _column, "weight_correction": lambda part, stored: part.T}
+    return Codec(decode, arrangers=by_row, regroup=regroup)
+
+
+def _with_factor(packed: Packed, factor: NDArray[Any]) -> Packed:
+    """One number above 0 costs nothing, since it travels with the result. Any other factor takes a pass."""
+    if factor.size == 1 and 0 < factor < np.inf:
+        return replace(packed, factor=factor.item())
+    return replace(packed, row_factors=mx.array(np.broadcast_to(factor, (len(packed.codes), 1)), mx.float32))
 
 
 def _pack_e4m3(parts: Parts, dtype: mx.Dtype) -> Packed:
+    """mxfp8's scales take the factor's power of two, so that the products are of their true size within 2."""
     rows, inputs = parts["weight"].shape
-    ones = mx.contiguous(mx.full((rows, inputs // 32), _E8M0_ONE, mx.uint8))
-    return Packed(parts["weight"].view(mx.uint32), ones, None, 32, 8, "mxfp8")
+    factor = np.array(parts.get("weight_scale", 1.0))
+    exponent = np.clip(np.frexp(factor)[1] - 1, _LEAST_EXPONENT, 0)
+    scales = mx.contiguous(mx.broadcast_to(mx.array(np.asarray(_E8M0_ONE + exponent, np.uint8)), (rows, inputs // 32)))
+    return _with_factor(Packed(parts["weight"].view(mx.uint32), scales, None, 32, 8, "mxfp8"), factor / 2.0**exponent)
 
 
 def _pack_mxfp8(parts: Parts, dtype: mx.Dtype) -> Packed:
@@ -118,17 +124,22 @@ def _pack_mxfp8(parts: Parts, dtype: mx.Dtype) -> Packed:
 
 def _pack_nvfp4(parts: Parts, dtype: mx.Dtype) -> Packed:
     low_first = (_bytes(parts) >> 4) | (_bytes(parts) << 4)
-    return Packed(low_first.view(mx.uint32), _bytes(parts, "weight_scale"), None, 16, 4, "nvfp4")
+    packed = Packed(low_first.view(mx.uint32), _bytes(parts, "weight_scale"), None, 16, 4, "nvfp4")
+    return _with_factor(packed, np.array(parts["weight_scale_2"]))
 
 
 def _pack_signed(bits: int, sign_bits: int) -> Callable[[Parts, mx.Dtype], Packed]:
-    """Flipping the sign bit of a two's complement number adds 2^(bits - 1), which the bias takes off again."""
+    """Flipping the sign bit of a two's complement number adds 2^(bits - 1), which the bias takes off again.
+
+    The row's scale is each group's. Metal works out scale * code + bias in float32 (since MLX 0.32.1) and rounds
+    only the weight, so the two large terms lose nothing.
+    """
 
     def pack(parts: Parts, dtype: mx.Dtype) -> Packed:
         rows, stored_inputs = parts["weight"].shape
         groups = (rows, stored_inputs * 8 // bits // 128)
-        scales, biases = (mx.contiguous(mx.full(groups, value, dtype)) for value in (1, -(2 ** (bits - 1))))
-        return Packed((_bytes(parts) ^ sign_bits).view(mx.uint32), scales, biases, 128, bits)
+        scales = mx.contiguous(mx.broadcast_to(parts["weight_scale"].astype(dtype), groups))
+        return Packed((_bytes(parts) ^ sign_bits).view(mx.uint32), scales, scales * -(2 ** (bits - 1)), 128, bits)
 
     return pack
 
@@ -150,13 +161,19 @@ def _gguf(form: Format) -> Codec:
     def decode(parts: Parts) -> mx.array:
         return read_groups(form.name, parts["weight"]).decode().reshape(*parts["weight"].shape[:-1], -1)
 
-    def pack(parts: Parts, dtype: mx.Dtype) -> Packed:
+    def regroup(parts: Parts, group: int) -> Affine:
         rows, (codes, scales, biases) = len(parts["weight"]), read_groups(form.name, parts["weight"])
-        assert biases is not None
-        scales, biases = (each.astype(dtype).reshape(rows, -1) for each in (scales, biases))
-        return Packed(bit_stream(codes, form.bits).reshape(rows, -1).view(mx.uint32), scales, biases, 32, form.bits)
+        if biases is None:  # the codes are signed
+            middle = 2 ** (form.affine_bits - 1)
+            codes, biases = (codes.astype(mx.int16) + middle).astype(mx.uint8), scales * -middle
+        words = bit_stream(codes, form.affine_bits).reshape(rows, -1).view(mx.uint32)
+        return words, scales.reshape(rows, -1), biases.reshape(rows, -1)
 
-    return Codec(decode, pack if form.packing else None)
+    def pack(parts: Parts, dtype: mx.Dtype) -> Packed:
+        words, scales, biases = regroup(parts, 32)
+        return Packed(words, scales.astype(dtype), biases.astype(dtype), 32, form.bits)
+
+    return Codec(decode, pack if form.packing else None, regroup=regroup)
 
 
 def _mlx(form: Format) -> Codec:
@@ -171,7 +188,6 @@ def _mlx(form: Format) -> Codec:
 
 
 _AS_STORED = Codec(lambda parts: parts["weight"])
-_BY_ROW: dict[str, Arranger] = {"weight_s_channel": _column, "weight_correction": lambda part, stored: part.T}
 
 CODECS = {
     "float32": _AS_STORED,
@@ -183,8 +199,8 @@ CODECS = {
     "nvfp4": Codec(_nvfp4, _pack_nvfp4, arrangers={"weight_scale": _untiled, "weight_scale_2": _column}),
     "int8_tensorwise": Codec(lambda parts: parts["weight"], _pack_signed(8, 0x80)),
     "convrot_w4a4": Codec(_w4a4, _pack_signed(4, 0x88)),
-    "asym_w4a8_int8": Codec(_w4a8, arrangers=_BY_ROW),
-    "w6a8_int8": Codec(_w6a8, arrangers=_BY_ROW),
+    "asym_w4a8_int8": _through_int8(_w4a8),
+    "w6a8_int8": _through_int8(_w6a8),
     FRAME_PAIR.name: Codec(lambda parts: mx.stack([parts["weight"], parts["second_frame"]], axis=2)),
     **{form.name: _gguf(form) for form in GGUF_FORMATS.values()},
     **{form.name: _mlx(form) for form in (*MLX_AFFINE.values(), *MLX_FLOATS.values())},

@@ -10,6 +10,7 @@ import numpy as np
 from ..checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES
 from .blocks import Blocks
 from .runtime import Runtime, fused
+from .scaled import Scaled, from_norm, measured
 from .step import Place
 from .weights import Weights
 
@@ -27,14 +28,30 @@ def rms_norm(weights: Weights, module: str, eps: float) -> Layer:
     return lambda x: mx.fast.rms_norm(x, scale, eps)
 
 
+def head_norm(weights: Weights, module: str, eps: float) -> Callable[[Scaled], mx.array]:
+    """[T, heads * head width] to normed heads. Metal's norm would copy them if they were transposed first."""
+    scale = weights.tensor(f"{module}.weight")
+    return lambda x: heads(x.normed(scale, eps), len(scale))
+
+
 def modulated(x: mx.array, scale: mx.array, shift: mx.array | None = None) -> mx.array:
     """LayerNorm(x) * (1 + scale) + shift in one fused pass; `scale` and `shift` are [width]."""
     return mx.fast.layer_norm(x, 1 + scale, shift, 1e-6)
 
 
+def for_linears(normed: mx.array, runtime: Runtime) -> Scaled:
+    return from_norm(normed, runtime.weight_dtype)
+
+
 @fused
-def add_gated(x: mx.array, gate: mx.array, change: mx.array) -> mx.array:
-    return x + gate * change
+def _add_gated(x: mx.array, gate: mx.array, *values_and_scales: mx.array) -> mx.array:
+    first, *others = map(mx.multiply, values_and_scales[::2], values_and_scales[1::2])
+    return (x + gate * sum(others, first)).astype(x.dtype)
+
+
+def add_gated(x: mx.array, gate: mx.array, *changes: Scaled) -> mx.array:
+    """x + gate * the sum of the changes."""
+    return _add_gated(x, gate, *(array for change in changes for array in (change.values, change.scale)))
 
 
 def silu(x: mx.array) -> mx.array:
@@ -42,8 +59,21 @@ def silu(x: mx.array) -> mx.array:
 
 
 @fused
-def swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    return silu(gate) * up
+def _swiglu(gate: mx.array, gate_scale: mx.array, up: mx.array, up_scale: mx.array, dtype: str) -> mx.array:
+    return (silu(gate * gate_scale) * (up * up_scale)).astype(getattr(mx, dtype))
+
+
+@fused
+def _swiglu_magnitudes(gate: mx.array, gate_scale: mx.array, up: mx.array, up_scale: mx.array) -> mx.array:
+    return mx.abs(silu(gate * gate_scale) * (up * up_scale)).astype(mx.bfloat16)
+
+
+def swiglu(gate: Scaled, up: Scaled, runtime: Runtime) -> Scaled:
+    """Nothing bounds its size. For float16 it is computed twice, which moves fewer bytes than one float32 copy."""
+    inputs = gate.values, gate.scale, up.values
+    if runtime.precision != "float16":
+        return Scaled(_swiglu(*inputs, up.scale, runtime.precision))
+    return measured(_swiglu_magnitudes(*inputs, up.scale), lambda scale: _swiglu(*inputs, up.scale * scale, "float16"))
 
 
 def gelu(x: mx.array) -> mx.array:
@@ -59,6 +89,17 @@ def gelu_tanh(x: mx.array) -> mx.array:
 def heads(x: mx.array, head_width: int = HEAD_WIDTH) -> mx.array:
     """[T, heads * head width] to [1, heads, T, head width]."""
     return x.reshape(1, len(x), -1, head_width).transpose(0, 2, 1, 3)
+
+
+def attended(attention: Attention, q: mx.array, k: mx.array, v: Scaled) -> Scaled:
+    """Attention is linear in `v` [T, width], whose factor is the same at every call of a block. It passes through."""
+    v = v.uniform()
+    return Scaled(attention(q, *keys_values(k, v)), v.factor)
+
+
+def keys_values(k: mx.array, v: Scaled) -> KeysValues:
+    """As attention gets them, and as they are kept."""
+    return k, heads(v.uniform().values, k.shape[-1])
 
 
 def attention_with_past(past: KeysValues | None, runtime: Runtime, causal: bool = False) -> Attention:

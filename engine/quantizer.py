@@ -21,7 +21,7 @@ from ..checkpoints.quantized_file import Slot
 from ..checkpoints.source import FileTensor
 from ..errors import QwenBridgeError
 from ..notices import warn
-from .formats import Packed
+from .packed import Packed
 from .runtime import Runtime, release_cache
 from .weights import Weights
 

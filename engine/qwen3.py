@@ -8,40 +8,44 @@ import numpy as np
 
 from ..checkpoints import qwen
 from ..families import IMAGE_PAD_ID
-from .layers import ALL_TOKENS, Attention, KeysValues, Layer, heads, rms_norm, swiglu
+from .layers import ALL_TOKENS, Attention, KeysValues, attended, for_linears, head_norm, keys_values, rms_norm, swiglu
 from .rope import Rope, frequencies_float32
+from .scaled import Scaled
 from .step import Ids
 from .weights import Weights
 
 
 class DecoderLayer:
     def __init__(self, weights: Weights, dimensions: qwen.Decoder) -> None:
-        self.head_width = dimensions.head_width
+        self.runtime = weights.runtime
         self.input_layernorm = rms_norm(weights, "input_layernorm", dimensions.eps)
         self.q_proj = weights.linear("self_attn.q_proj")
         self.k_proj = weights.linear("self_attn.k_proj")
         self.v_proj = weights.linear("self_attn.v_proj")
         self.o_proj = weights.linear("self_attn.o_proj")
-        self.q_norm = rms_norm(weights, "self_attn.q_norm", dimensions.eps)
-        self.k_norm = rms_norm(weights, "self_attn.k_norm", dimensions.eps)
+        self.q_norm = head_norm(weights, "self_attn.q_norm", dimensions.eps)
+        self.k_norm = head_norm(weights, "self_attn.k_norm", dimensions.eps)
         self.post_attention_layernorm = rms_norm(weights, "post_attention_layernorm", dimensions.eps)
         self.gate_proj = weights.linear("mlp.gate_proj")
         self.up_proj = weights.linear("mlp.up_proj")
         self.down_proj = weights.linear("mlp.down_proj")
 
-    def keys_values(self, normed: mx.array, rope: Layer) -> KeysValues:
-        keys = rope(self.k_norm(heads(self.k_proj(normed), self.head_width)))
-        return keys, heads(self.v_proj(normed), self.head_width)
+    def keys_values(self, x: mx.array, rope: Rope) -> KeysValues:
+        return keys_values(*self._project(for_linears(self.input_layernorm(x), self.runtime), rope))
 
     def __call__(
         self, x: mx.array, rope: Rope, attention: Attention, queries: slice = ALL_TOKENS, keys: slice = ALL_TOKENS
     ) -> mx.array:
         """The output for the tokens `queries` of `x` [T, width], which attend to the tokens `keys`."""
-        normed = self.input_layernorm(x)
-        q = rope[queries](self.q_norm(heads(self.q_proj(normed[queries]), self.head_width)))
-        x = x[queries] + self.o_proj(attention(q, *self.keys_values(normed[keys], rope[keys])))
-        normed = self.post_attention_layernorm(x)
-        return x + self.down_proj(swiglu(self.gate_proj(normed), self.up_proj(normed)))
+        normed = for_linears(self.input_layernorm(x), self.runtime)
+        q = rope[queries](self.q_norm(self.q_proj.scaled(normed[queries])))
+        x = self.o_proj.scaled(attended(attention, q, *self._project(normed[keys], rope[keys]))).added_to(x[queries])
+        normed = for_linears(self.post_attention_layernorm(x), self.runtime)
+        hidden = swiglu(self.gate_proj.scaled(normed), self.up_proj.scaled(normed), self.runtime)
+        return self.down_proj.scaled(hidden).added_to(x)
+
+    def _project(self, normed: Scaled, rope: Rope) -> tuple[mx.array, Scaled]:
+        return rope(self.k_norm(self.k_proj.scaled(normed))), self.v_proj.scaled(normed)
 
 
 @dataclass(frozen=True)

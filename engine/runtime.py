@@ -1,5 +1,6 @@
 """The number types that a model runs in, when its graph is evaluated, and the way in and out through numpy."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,15 +15,29 @@ from .step import Floats
 
 F = TypeVar("F", bound=Callable[..., mx.array])
 
+# macOS kills GPU work that runs for about 5 s without a break, and the slowest Mac does about 2 TFLOP a second.
+FLOPS_OF_A_CALL = 1e12
+_TILE_ROWS = 64  # of Metal's products and attention. A run that is no multiple of it takes slower kernels
+
 
 def fused(function: F) -> F:
     """Element-wise arithmetic as one kernel for all shapes: one pass through memory instead of one an operation."""
     return cast(F, mx.compile(function, shapeless=True))
 
 
+def runs_within_a_call(rows: int, flops_of_a_row: int, most: int | None = None) -> list[slice]:
+    """The rows in runs of about equal length, each short enough for one call, and no longer than `most`."""
+    fitting = max(int(FLOPS_OF_A_CALL / max(flops_of_a_row, 1)) // _TILE_ROWS, 1) * _TILE_ROWS
+    if rows <= min(fitting, most or rows):
+        return [slice(0, rows)]
+    even = math.ceil(rows / math.ceil(rows / fitting) / _TILE_ROWS) * _TILE_ROWS
+    length = min(even, most or even)
+    return [slice(start, min(start + length, rows)) for start in range(0, rows, length)]
+
+
 @dataclass(frozen=True)
 class Runtime:
-    """With float16, only products run in that type, on inputs scaled to fit it; all between them is float32.
+    """With float16, products and attention run in that type on scaled inputs, and the residual stream is float32.
 
     So activations may pass 65,504, as those of some released denoisers do, and still come out right.
     """
@@ -50,35 +65,27 @@ class Runtime:
             mx.eval(*arrays)
             self.poll()
 
-    def multiply(self, product: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
-        """`product(x)`, for a product with weights of `weight_dtype`."""
-        if self.precision != "float16":
-            return product(x)
-        length = mx.maximum(mx.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
-        return product((x / length).astype(mx.float16)) * length
-
     def attend(
         self, q: mx.array, k: mx.array, v: mx.array, causal: bool = False, scale: float | None = None
     ) -> mx.array:
         """Fused attention, [1, heads, T, D] each, to [T, heads * D]. Causal queries are the last of the keys."""
-        queries, width = q.shape[2:]
-        is_fused = mx.default_device() == mx.gpu and width in FUSED_HEAD_WIDTHS
-        if is_fused or queries <= width or self.poll is None:
+        (_, heads, queries, width), keys = q.shape, k.shape[2]
+        # Any other backend builds the whole table of scores. For `width` queries that is only as large as the keys.
+        is_fused = (mx.default_device() == mx.gpu and width in FUSED_HEAD_WIDTHS) or self.poll is None
+        runs = runs_within_a_call(queries, 4 * heads * keys * width, None if is_fused else width)
+        if len(runs) == 1:
             return self._attend_at_once(q, k, v, causal, scale)
-        # Any other backend builds the whole table of scores. For so many queries that is only as large as the keys.
         self.evaluate(q, k, v)
         parts = []
-        for start in range(0, queries, width):
-            seen = k.shape[2] - max(queries - start - width, 0) * causal
-            parts.append(
-                self._attend_at_once(q[:, :, start : start + width], k[:, :, :seen], v[:, :, :seen], causal, scale)
-            )
+        for run in runs:
+            seen = keys - (queries - run.stop) * causal
+            parts.append(self._attend_at_once(q[:, :, run], k[:, :, :seen], v[:, :, :seen], causal, scale))
             self.evaluate(parts[-1])
         return mx.concatenate(parts)
 
     def _attend_at_once(self, q: mx.array, k: mx.array, v: mx.array, causal: bool, scale: float | None) -> mx.array:
         options: dict[str, Any] = {"scale": scale or q.shape[-1] ** -0.5, "mask": "causal" if causal else None}
-        if self.precision == "float16":
+        if self.precision == "float16" and v.dtype != mx.float16:  # nobody has scaled it yet
             largest = mx.maximum(mx.abs(v).max(), 1e-12)
             q, k, v = (part.astype(mx.float16) for part in (q, k, v / largest))
             out = mx.fast.scaled_dot_product_attention(q, k, v, **options).astype(mx.float32) * largest

@@ -1,6 +1,6 @@
 """A checkpoint as the models see it: they ask for layers by name, and get them read, converted and patched."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -15,9 +15,11 @@ from ..checkpoints.source import FileTensor
 from .adapters import LoadedBranch, Patch, Rows
 from .block_store import BlockStore
 from .blocks import Blocks
-from .formats import Packed, Parts, arranged
-from .matrix import Dense, Matrix, as_stored, for_products
+from .formats import Parts, arranged
+from .linear import Linear
+from .matrix import Dense, Matrix, as_stored, for_products, widened
 from .memo import arrays_in
+from .packed import Packed
 from .reader import Arrays, read_now
 from .runtime import Runtime, to_numpy
 from .step import Floats
@@ -26,23 +28,6 @@ T = TypeVar("T")
 
 _NO_PATCH = Patch()
 _STRIPS = 4
-
-
-@dataclass(frozen=True)
-class Linear:
-    """[T, inputs] to [T, outputs], whatever the number format."""
-
-    matrices: Sequence[Matrix]  # top to bottom; several where the file splits a quantised weight
-    bias: mx.array | None
-    branches: Sequence[LoadedBranch]
-    runtime: Runtime
-
-    def __call__(self, x: mx.array) -> mx.array:
-        products = [matrix.multiply(x, self.runtime) for matrix in self.matrices]
-        y = products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
-        for branch in self.branches:
-            y = branch.add_to(y, x)
-        return y if self.bias is None else y + self.bias
 
 
 @dataclass(frozen=True)
@@ -93,7 +78,8 @@ class Weights:
 
         matrices, branches = self._from_patch(name, patched) or ([], [])
         bias = self.tensor(f"{module}.bias") if f"{module}.bias" in self else None
-        return Linear(matrices or self._keep(name, lambda: self._matrices(name)), bias, branches, self.runtime)
+        matrices = matrices or self._keep(name, lambda: self._matrices(name))
+        return Linear(matrices, bias, branches, self.runtime, self.plan.dequantize_from)
 
     def rows(self, module: str, indices: NDArray[np.int64]) -> mx.array:
         """Some rows of an embedding table. Only these are read and patched."""
@@ -173,7 +159,12 @@ class Weights:
         bits = [self.plan.narrowed_bits(name, stored) for stored in pieces]
         if len(pieces[0].shape) > 2 or (len(pieces) > 1 and not any(bits) and all(p.format.is_dense for p in pieces)):
             return [_dense(self._decoded(name).flatten(1).astype(dtype))]
-        return [self.matrix(stored, narrowed) for stored, narrowed in zip(pieces, bits, strict=True)]
+        return [
+            widened(stored, self._parts(stored), dtype)
+            if self.plan.widens(name, stored)
+            else self.matrix(stored, narrowed)
+            for stored, narrowed in zip(pieces, bits, strict=True)
+        ]
 
     def _rewritten(self, name: str, rewrite: Callable[[Floats, Rows], Floats]) -> Matrix:
         # Starting from the quantised numbers keeps the patch's effect apart from the quantisation's.

@@ -13,18 +13,21 @@ from ...engine.layers import (
     Recorded,
     TimeEmbedding,
     add_gated,
+    attended,
     attention_with_past,
-    heads,
+    for_linears,
+    head_norm,
+    keys_values,
     keys_values_of,
     modulated,
     recording,
-    rms_norm,
     silu,
     swiglu,
 )
 from ...engine.memo import Memo
 from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
+from ...engine.scaled import Scaled, joined
 from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
 from .tensors import REFERENCE_SPACING, ROPE_AXES, ROPE_THETA
@@ -43,21 +46,22 @@ class Stream:
     """The text or the picture half of a double block."""
 
     def __init__(self, weights: Weights, name: str) -> None:
+        self.runtime = weights.runtime
         self.qkv, self.proj = weights.linear(f"{name}_attn.qkv"), weights.linear(f"{name}_attn.proj")
-        self.query_norm = rms_norm(weights, f"{name}_attn.norm.query_norm", EPS)
-        self.key_norm = rms_norm(weights, f"{name}_attn.norm.key_norm", EPS)
+        self.query_norm = head_norm(weights, f"{name}_attn.norm.query_norm", EPS)
+        self.key_norm = head_norm(weights, f"{name}_attn.norm.key_norm", EPS)
         self.mlp_in, self.mlp_out = weights.linear(f"{name}_mlp.0"), weights.linear(f"{name}_mlp.2")
 
-    def project(self, x: mx.array, modulation: Modulation) -> tuple[mx.array, mx.array, mx.array]:
+    def project(self, x: mx.array, modulation: Modulation) -> tuple[mx.array, mx.array, Scaled]:
         shift, scale = modulation[:2]
-        q, k, v = map(heads, mx.split(self.qkv(modulated(x, scale, shift)), 3, axis=-1))
+        q, k, v = self.qkv.split(for_linears(modulated(x, scale, shift), self.runtime), 3)
         return self.query_norm(q), self.key_norm(k), v
 
-    def finish(self, x: mx.array, attended: mx.array, modulation: Modulation) -> mx.array:
+    def finish(self, x: mx.array, mixed: Scaled, modulation: Modulation) -> mx.array:
         gate, mlp_shift, mlp_scale, mlp_gate = modulation[2:]
-        x = add_gated(x, gate, self.proj(attended))
-        hidden = swiglu(*mx.split(self.mlp_in(modulated(x, mlp_scale, mlp_shift)), 2, axis=-1))
-        return add_gated(x, mlp_gate, self.mlp_out(hidden))
+        x = add_gated(x, gate, self.proj.scaled(mixed))
+        hidden, up = self.mlp_in.split(for_linears(modulated(x, mlp_scale, mlp_shift), self.runtime), 2)
+        return add_gated(x, mlp_gate, self.mlp_out.scaled(swiglu(hidden, up, self.runtime)))
 
 
 class DoubleBlock:
@@ -65,36 +69,41 @@ class DoubleBlock:
         self.streams = {name: Stream(weights, name) for name in ("txt", "img")}
 
     def __call__(self, xs: Streams, modulations: dict[str, Modulation], rope: Rope, attention: Attention) -> Streams:
-        """`xs` holds the hidden states of each stream that takes part, in the order of `rope`."""
-        projected = [self.streams[name].project(x, modulations[name]) for name, x in xs.items()]
-        q, k, v = (mx.concatenate(list(parts), axis=2) for parts in zip(*projected, strict=True))
-        attended = attention(rope(q), rope(k), v)
+        """`xs` holds the hidden states of each stream that takes part, in the order of `rope`, the picture's last."""
+        qs, ks, vs = zip(*(self.streams[name].project(x, modulations[name]) for name, x in xs.items()), strict=True)
+        q, k = (rope(mx.concatenate(list(parts), axis=2)) for parts in (qs, ks))
+        mixed = attended(attention, q, k, joined(vs))
         out, start = {}, 0
         for name, x in xs.items():
-            out[name] = self.streams[name].finish(x, attended[start : start + len(x)], modulations[name])
+            out[name] = self.streams[name].finish(x, mixed[start : start + len(x)], modulations[name])
             start += len(x)
         return out
 
 
 class SingleBlock:
     def __init__(self, weights: Weights) -> None:
+        self.runtime = weights.runtime
         self.linear1, self.linear2 = weights.linear("linear1"), weights.linear("linear2")
-        self.query_norm, self.key_norm = (rms_norm(weights, f"norm.{name}", EPS) for name in ("query_norm", "key_norm"))
+        self.query_norm, self.key_norm = (head_norm(weights, f"norm.{name}_norm", EPS) for name in ("query", "key"))
 
-    def project(self, x: mx.array, modulation: Modulation, rope: Rope) -> tuple[mx.array, KeysValues, mx.array]:
-        """Queries before their norm, finished keys and values, and the MLP's input."""
+    def project(self, x: mx.array, modulation: Modulation) -> list[Scaled]:
+        """Queries, keys, values, and the MLP's gate and up projection."""
         shift, scale, _ = modulation
         width = x.shape[1]
-        q, k, v, mlp = mx.split(self.linear1(modulated(x, scale, shift)), [width, 2 * width, 3 * width], axis=-1)
-        return q, (rope(self.key_norm(heads(k))), heads(v)), mlp
+        widths = [width] * 3 + [(self.linear1.outputs - 3 * width) // 2] * 2
+        return self.linear1.split(for_linears(modulated(x, scale, shift), self.runtime), widths)
+
+    def keys_values(self, x: mx.array, modulation: Modulation, rope: Rope) -> KeysValues:
+        _, k, v, *_ = self.project(x, modulation)
+        return keys_values(rope(self.key_norm(k)), v)
 
     def __call__(
         self, x: mx.array, modulation: Modulation, rope: Rope, attention: Attention, queries: slice = ALL_TOKENS
     ) -> mx.array:
-        q, keys_values, mlp = self.project(x, modulation, rope)
-        attended = attention(rope[queries](self.query_norm(heads(q[queries]))), *keys_values)
-        mixed = mx.concatenate([attended, swiglu(*mx.split(mlp[queries], 2, axis=-1))], axis=-1)
-        return add_gated(x[queries], modulation[2], self.linear2(mixed))
+        q, k, v, gate, up = self.project(x, modulation)
+        mixed = attended(attention, rope[queries](self.query_norm(q[queries])), rope(self.key_norm(k)), v)
+        hidden = swiglu(gate[queries], up[queries], self.runtime)
+        return add_gated(x[queries], modulation[2], *self.linear2.summands(mixed, hidden))
 
 
 class Model(Denoiser):
@@ -123,7 +132,7 @@ class Model(Denoiser):
         if step.isolates_references and references:
             past = self.memo.get("reference keys", references, lambda: self._reference_keys(references), lasting=True)
             references = ()
-        attentions = [attention_with_past(keys_values, self.runtime) for keys_values in past]
+        attentions = [attention_with_past(each, self.runtime) for each in past]
         sizes = tuple(each.shape[1:] for each in (latent, *references))
         rope = self.memo.get("rope", (len(text), sizes), lambda: self._rope(len(text), sizes))
         text_states = self.memo.get("text", text, lambda: self.txt_in(self.runtime.array(text)))
@@ -167,7 +176,7 @@ class Model(Denoiser):
             self.single_blocks,
             x,
             lambda block, x, attention, _: block(x, modulation, rope, attention),
-            lambda block, x: block.project(x, modulation, rope)[1],
+            lambda block, x: block.keys_values(x, modulation, rope),
             self.runtime.attend,
         )
         return [*record, *singles]

@@ -75,7 +75,7 @@ class Model(Denoiser):
             self.layers,
             embedded.embeddings,
             lambda layer, x, attention, place: embedded.with_deepstack(layer(x, rope, attention), place.number),
-            lambda layer, x: layer.keys_values(layer.input_layernorm(x), rope),
+            lambda layer, x: layer.keys_values(x, rope),
             attention_with_past(None, self.runtime, causal=True),
         )
         return list(keys_values)

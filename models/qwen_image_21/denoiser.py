@@ -12,18 +12,21 @@ from ...engine.layers import (
     KeysValues,
     TimeEmbedding,
     add_gated,
+    attended,
     attention_with_past,
+    for_linears,
     gelu_tanh,
-    heads,
+    head_norm,
+    keys_values,
     keys_values_of,
     modulated,
-    rms_norm,
     silu,
     swiglu,
 )
 from ...engine.memo import Memo
 from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
+from ...engine.scaled import Scaled
 from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
 from .tensors import ROPE_AXES, ROPE_THETA
@@ -50,20 +53,21 @@ class Prefix(NamedTuple):
 
 class Block:
     def __init__(self, weights: Weights) -> None:
+        self.runtime = weights.runtime
         self.to_q, self.to_k, self.to_v = (weights.linear(f"attn.to_{name}") for name in "qkv")
         self.to_out = weights.linear("attn.to_out.0")
-        self.norm_q, self.norm_k = rms_norm(weights, "attn.norm_q", EPS), rms_norm(weights, "attn.norm_k", EPS)
+        self.norm_q, self.norm_k = head_norm(weights, "attn.norm_q", EPS), head_norm(weights, "attn.norm_k", EPS)
         self.gate_up, self.out = weights.linear("img_mlp.gate_up"), weights.linear("img_mlp.out")
 
-    def keys_values(self, normed: mx.array, rope: Rope) -> KeysValues:
-        return rope(self.norm_k(heads(self.to_k(normed)))), heads(self.to_v(normed))
+    def project(self, x: mx.array, modulation: Modulation, rope: Rope) -> tuple[mx.array, mx.array, Scaled]:
+        normed = for_linears(modulated(x, modulation.scale), self.runtime)
+        q, k, v = (layer.scaled(normed) for layer in (self.to_q, self.to_k, self.to_v))
+        return rope(self.norm_q(q)), rope(self.norm_k(k)), v
 
     def __call__(self, x: mx.array, modulation: Modulation, rope: Rope, attention: Attention) -> mx.array:
-        normed = modulated(x, modulation.scale)
-        attended = attention(rope(self.norm_q(heads(self.to_q(normed)))), *self.keys_values(normed, rope))
-        x = add_gated(x, modulation.gate, self.to_out(attended))
-        hidden = swiglu(*mx.split(self.gate_up(modulated(x, modulation.mlp_scale)), 2, axis=-1))
-        return add_gated(x, modulation.mlp_gate, self.out(hidden))
+        x = add_gated(x, modulation.gate, self.to_out.scaled(attended(attention, *self.project(x, modulation, rope))))
+        gate, up = self.gate_up.split(for_linears(modulated(x, modulation.mlp_scale), self.runtime), 2)
+        return add_gated(x, modulation.mlp_gate, self.out.scaled(swiglu(gate, up, self.runtime)))
 
 
 class Model(Denoiser):
@@ -145,7 +149,7 @@ class Model(Denoiser):
             self.blocks,
             x,
             lambda block, x, attention, _: block(x, modulation, rope, attention),
-            lambda block, x: block.keys_values(modulated(x, modulation.scale), rope),
+            lambda block, x: keys_values(*block.project(x, modulation, rope)[1:]),
             attention,
         )
 

@@ -5,10 +5,22 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from ...engine.layers import ALL_TOKENS, TimeEmbedding, heads, modulated, rms_norm, silu, swiglu
+from ...engine.layers import (
+    ALL_TOKENS,
+    TimeEmbedding,
+    add_gated,
+    attended,
+    for_linears,
+    head_norm,
+    modulated,
+    rms_norm,
+    silu,
+    swiglu,
+)
 from ...engine.memo import Memo
 from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
+from ...engine.scaled import Scaled
 from ...engine.step import Floats, Hook, Place, Step
 from ...engine.weights import Weights
 from .tensors import PATCH, ROPE_AXES, ROPE_THETA, TOKEN_MULTIPLE
@@ -20,7 +32,7 @@ class Block:
     def __init__(self, weights: Weights) -> None:
         self.runtime = weights.runtime
         self.qkv, self.out = weights.linear("attention.qkv"), weights.linear("attention.out")
-        self.q_norm, self.k_norm = (rms_norm(weights, f"attention.{name}", EPS) for name in ("q_norm", "k_norm"))
+        self.q_norm, self.k_norm = (head_norm(weights, f"attention.{name}", EPS) for name in ("q_norm", "k_norm"))
         self.w1, self.w2, self.w3 = (weights.linear(f"feed_forward.{name}") for name in ("w1", "w2", "w3"))
         # Before and after attention, before and after the MLP: the order of the modulation's scales and gates.
         names = ("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
@@ -35,13 +47,12 @@ class Block:
             factors = (1 + scale, mx.tanh(gate), 1 + mlp_scale, mx.tanh(mlp_gate))
             scales = [weight * factor for weight, factor in zip(scales, factors, strict=True)]
 
-        q, k, v = mx.split(self.qkv(mx.fast.rms_norm(x, scales[0], EPS)), 3, axis=-1)
-        attended = self.runtime.attend(
-            rope[queries](self.q_norm(heads(q[queries]))), rope(self.k_norm(heads(k))), heads(v)
-        )
-        x = x[queries] + mx.fast.rms_norm(self.out(attended), scales[1], EPS)
-        normed = mx.fast.rms_norm(x, scales[2], EPS)
-        return x + mx.fast.rms_norm(self.w2(swiglu(self.w1(normed), self.w3(normed))), scales[3], EPS)
+        q, k, v = self.qkv.split(for_linears(mx.fast.rms_norm(x, scales[0], EPS), self.runtime), 3)
+        mixed = attended(self.runtime.attend, rope[queries](self.q_norm(q[queries])), rope(self.k_norm(k)), v)
+        x = add_gated(x[queries], scales[1], Scaled(self.out.scaled(mixed).normed(None, EPS)))
+        normed = for_linears(mx.fast.rms_norm(x, scales[2], EPS), self.runtime)
+        hidden = swiglu(self.w1.scaled(normed), self.w3.scaled(normed), self.runtime)
+        return add_gated(x, scales[3], Scaled(self.w2.scaled(hidden).normed(None, EPS)))
 
 
 class Model(Denoiser):

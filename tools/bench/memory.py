@@ -83,7 +83,7 @@ def compared(setting: Setting, bits: int) -> Row:
         ratio_to_api=ours / api,
         ratio_to_low_ram=ours / low_ram,
         ours_real_denoiser_counted_gb=weight_bytes(real, Plan(quantize=f"{bits}bit")) / GIGA,
-        mflux_real_denoiser_counted_gb=peer_mflux.weight_bytes(_quantised(theirs, bits)) / GIGA,
+        mflux_real_denoiser_counted_gb=peer_mflux.weight_bytes(peer_mflux.quantised(theirs, bits)) / GIGA,
         **checked,
     )
 
@@ -119,7 +119,7 @@ def mflux_peak(setting: Setting, bits: int, low_ram: bool) -> tuple[Any, float]:
     model.text_encoder = peer_mflux.loaded_z_image_encoder(size.encoder.decoder, encoder_file)
     # Quantised and saved beforehand, as mflux advises, so that it never holds the wide weights.
     saved = str(setting.folder / f"mflux{bits}.safetensors")
-    _quantised(model, bits).save_weights(saved)
+    peer_mflux.quantised(model, bits).save_weights(saved)
     model.load_weights(saved)
     if low_ram:
         model.callbacks.register(MemorySaver(model, keep_transformer=False))
@@ -138,11 +138,3 @@ def mflux_peak(setting: Setting, bits: int, low_ram: bool) -> tuple[Any, float]:
     model._decode_latents = finish
     peak = measure.mlx_peak(run)
     return latents[0], peak
-
-
-def _quantised(module: nn.Module, bits: int) -> nn.Module:
-    def is_quantised(_: str, layer: nn.Module) -> bool:
-        return hasattr(layer, "to_quantized") and layer.weight.shape[1] % 64 == 0
-
-    nn.quantize(module, bits=bits, class_predicate=is_quantised)
-    return module

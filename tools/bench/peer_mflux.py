@@ -81,6 +81,14 @@ def tokenizer(template: str = "{}", pad: str = "<|endoftext|>") -> LanguageToken
     return LanguageTokenizer(PreTrainedTokenizerFast(tokenizer_file=vocabulary, pad_token=pad), 512, template=template)
 
 
+def quantised(module: nn.Module, bits: int) -> nn.Module:
+    def is_quantised(_: str, layer: nn.Module) -> bool:
+        return hasattr(layer, "to_quantized") and layer.weight.shape[1] % 64 == 0
+
+    nn.quantize(module, bits=bits, class_predicate=is_quantised)
+    return module
+
+
 def weight_bytes(module: nn.Module) -> int:
     return sum(array.nbytes for array in dict(tree_flatten(module.parameters())).values())
 

@@ -100,10 +100,14 @@ def loaded_weights(path: Path, precision: str) -> Weights:
 
 class _Placeholders(Weights):
     def read(self, entry: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
-        return placeholder(entry.shape if rows is None else (len(rows), *entry.shape[1:]))
+        if entry.name.endswith("_scale"):  # which the engine looks at
+            return mx.full(entry.shape, 0.003)
+        dtype = mx.bfloat16 if entry.dtype == "BF16" else mx.array(np.empty(0, entry.storage_type)).dtype
+        shape = entry.storage_shape
+        return placeholder(shape if rows is None else (len(rows), *shape[1:]), dtype)
 
 
-def lazy_weights(architecture: Architecture, path: Path) -> Weights:
+def lazy_weights(architecture: Architecture, path: Path, blocks: str = "BF16", precision: str = "bfloat16") -> Weights:
     """Weights on which a model builds its graph as usual, at any size, and evaluates nothing."""
-    checkpoint = open_checkpoint(write(architecture, path, hollow=True))
-    return _Placeholders(checkpoint, Plan("bfloat16"), Runtime("bfloat16", poll=None))
+    checkpoint = open_checkpoint(write(architecture, path, blocks=blocks, hollow=True))
+    return _Placeholders(checkpoint, Plan(precision), Runtime(precision, poll=None))
