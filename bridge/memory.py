@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from .. import host
+from ..checkpoints.architecture import Denoiser
 from ..checkpoints.memory import QUANTIZE_BITS, Plan, encoding_bytes, generation_cache_bytes, gigabytes
 from ..checkpoints.memory_plan import Job, Work, fitting_setting, plan_memory, usual_work
 from ..errors import IN_THE_LOADER, QwenBridgeError
@@ -19,24 +20,37 @@ from . import machine
 from .on_mlx.module import MlxModule, module_of
 
 
-def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], Work] | None = None) -> Plan:
-    """Decide what `auto` means on this machine, and say so. By default the `work` is a picture of the usual size."""
+def choose_plan(job: Job, quantize: str, precision: str) -> Plan:
+    """Decide what `auto` means on this machine for a picture of the usual size, and say so."""
+    work = partial(usual_work, job.checkpoint.architecture)
+    plan = plan_memory(job, quantize, precision, machine.memory_budget(), work, machine.fastest_plan())
+    _announce(job, plan, quantize)
+    if precision == "auto" and job.repeats and machine.fastest_plan().precision == "float16":
+        lack = f"{machine.chip()} has no hardware for bfloat16"
+        notify(
+            f"precision=auto chose float16, because {lack}. A job that is too large for it runs in bfloat16."
+            if plan.falls_back
+            else f"{lack}, but precision=auto chose it, because float16 needs more memory than there is to spare."
+        )
+    return plan
+
+
+def _announce(job: Job, plan: Plan, quantize: str) -> None:
     budget, checkpoint = machine.memory_budget(), job.checkpoint
-    plan = plan_memory(job, quantize, precision, budget, work or partial(usual_work, checkpoint.architecture))
     as_stored = f"as stored ({', '.join(checkpoint.formats())})"
     if not job.repeats:
         form = as_stored if plan.quantize == "none" else f"at most {plan.quantize}"
         size = gigabytes(job.weight_bytes(replace(plan, streamed=frozenset())))
         stay = "read layer by layer for each prompt" if plan.streamed else "kept in memory while there is room"
         notify(f"{checkpoint.name}: {form}, computed in {plan.precision}, {size}, {stay}.")
-        return plan
+        return
 
     narrowed = [
         stored for name, parts in checkpoint.tensors.items() for stored in parts if plan.narrowed_bits(name, stored)
     ]
     form = f"quantised to {plan.quantize}" if narrowed else as_stored
     held = kept_and_streamed(job, plan)
-    if plan.streamed and work is None:  # each run chooses its own blocks
+    if plan.streamed and isinstance(checkpoint.architecture, Denoiser):  # each run chooses its own blocks
         held += " for a picture of {} x {}".format(*checkpoint.architecture.family.trained_sizes[0])
     remarks = [f"{checkpoint.name}: {form}, computed in {plan.precision}, {held}."]
     if quantize == "auto" and narrowed:
@@ -46,7 +60,6 @@ def choose_plan(job: Job, quantize: str, precision: str, work: Callable[[Plan], 
     if plan.streamed:
         remarks.append("Streaming changes the speed, and not the result.")
     notify(" ".join(remarks))
-    return plan
 
 
 def kept_and_streamed(job: Job, plan: Plan) -> str:
@@ -110,14 +123,37 @@ def admit_generation(
             f"{gigabytes(room)}. {remedy or 'Ask for fewer tokens, or use a smaller chat model.'}"
         )
     is_held = not plan.streamed and job.need(plan, work(plan)) <= room
-    encoder.resident.follow(plan if is_held else job.all_streamed(plan))
     if not is_held:
-        plan = choose_plan(job, quantize, plan.precision, work)
+        plan = plan_memory(job, quantize, plan.precision, room, work, machine.fastest_plan())
+        _announce(job, plan, quantize)
+    plan = _widened_if_it_fits(job, plan, work(plan))
+    is_held &= not plan.widened
+    encoder.resident.follow(plan if is_held else job.all_streamed(encoder.chosen_plan))
     if plan.streamed:
         warn(f"Each new token reads from the disk, which is slow. {against_streaming(job, plan, work(plan))}")
     encoder.forget_results_over(room - job.need(plan, work(plan)))
     make_room(job.need(plan, work(plan)) + encoder.engine_model.memo.nbytes, encoder)
     return None if is_held else (job, plan)
+
+
+def _widened_if_it_fits(job: Job, plan: Plan, work: Work) -> Plan:
+    """Decoding a matrix moves some fifty times its bytes, which a prompt pays once and a reply for each token."""
+    if not (names := job.decoded(plan)) or plan.streamed:
+        return plan
+    widened, room = replace(plan, widened=names), machine.memory_budget()
+    formats = ", ".join(sorted({piece.format.name for name in names for piece in job.checkpoint.tensors[name]}))
+    if job.need(widened, work) <= room:
+        size = gigabytes(job.weight_bytes(widened))
+        notify(
+            f"For generating, the layers in {formats} are converted once, with no loss. The model then takes {size}."
+        )
+        return widened
+    warn(
+        f"Each new token decodes the layers in {formats} again, which is slow. Converting them once needs "
+        f"{gigabytes(job.need(widened, work))}, and there is room for {gigabytes(room)}. For speed, use the model's "
+        f"bf16 or int8 file, and set quantize to 4bit {IN_THE_LOADER}."
+    )
+    return plan
 
 
 def end_run(module: MlxModule) -> float:
@@ -157,7 +193,7 @@ def mlx_limit(work: Work, outside_mlx: int = 0) -> int:
 
 
 def setting_that_fits(plan: Plan, need: Callable[[Plan], int]) -> str | None:
-    if (fitting := fitting_setting(plan.precision, need, machine.memory_budget())) is None:
+    if (fitting := fitting_setting(plan, need, machine.memory_budget())) is None:
         return None
     also = "" if fitting.precision == plan.precision else f" and precision to {fitting.precision}"
     return f"Set quantize to {fitting.quantize}{also} {IN_THE_LOADER}, which needs {gigabytes(need(fitting))}."

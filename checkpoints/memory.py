@@ -47,6 +47,7 @@ class Plan:
     streamed: frozenset[str] = frozenset()  # the blocks that are read for each use and dropped again
     widened: frozenset[str] = frozenset()  # matrices that are converted once, in place of decoded for each product
     dequantize_from: int | None = None  # from so many rows, packed weights are made dense for a product
+    falls_back: bool = False  # `auto` chose the precision for speed, and a job that is too large for it gets bfloat16
 
     @property
     def weight_size(self) -> int:

@@ -26,6 +26,7 @@ QUANTIZE_CHOICES = ("auto", *QUANTIZE_BITS)
 # An encoder runs once a prompt, so it may hold only this share of the budget. The rest is for the denoiser.
 ENCODER_SHARE = 1 / 4
 USUAL_TEXT_TOKENS = 512
+_USUAL = Plan()
 
 
 class Work(NamedTuple):
@@ -95,6 +96,20 @@ class Job:
     def streamed_bytes(self, plan: Plan) -> int:
         """What one pass through all blocks reads from the disk."""
         return sum(size for block, size in self._sizes(plan).stored.items() if block in plan.streamed)
+
+    def streams(self, plan: Plan) -> bool:
+        """Whether each step, or each token, reads from the disk."""
+        return not plan.streamed.isdisjoint(self.cycle)
+
+    def decoded(self, plan: Plan) -> frozenset[str]:
+        """The matrices that are decoded again for each product. A table that is no head is only read by rows."""
+        is_multiplied = {"model.embed_tokens.weight": "lm_head.weight" not in self.checkpoint.tensors}
+        return frozenset(
+            name
+            for name in set(self.names) - self.patched.dense
+            for piece in self.checkpoint.tensors[name]
+            if len(piece.shape) == 2 and is_multiplied.get(name, True) and plan.decodes(name, piece)
+        )
 
     def need(self, plan: Plan, work: Work) -> int:
         """One streamed block is in use while the next is read. Converting happens between blocks, not during one."""
@@ -168,10 +183,6 @@ class Job:
         return self._counts[plan]
 
 
-def mlx_precision(precision: str) -> str:
-    return "bfloat16" if precision == "auto" else precision
-
-
 def usual_work(denoiser: Denoiser, plan: Plan) -> Work:
     """For one picture of the family's usual size, from a prompt alone."""
     family = denoiser.family
@@ -183,9 +194,25 @@ def usual_work(denoiser: Denoiser, plan: Plan) -> Work:
     return Work(working_bytes(denoiser, plan, tokens, inputs), cached + sampler_bytes(latent, 1, inputs))
 
 
-def plan_memory(job: Job, quantize: str, precision: str, budget: int, work: Callable[[Plan], Work]) -> Plan:
-    """`quantize` and `precision` are the loader's, and may be `auto`. Where nothing fits it gives the smallest plan."""
-    stored = Plan(mlx_precision(precision))
+def plan_memory(
+    job: Job, quantize: str, precision: str, budget: int, work: Callable[[Plan], Work], fastest: Plan = _USUAL
+) -> Plan:
+    """`quantize` and `precision` are the loader's, and may be `auto`. Where nothing fits it gives the smallest plan.
+
+    `fastest` is how the machine likes to compute. Its precision is taken for `auto` where that costs no bits and
+    starts no streaming. An encoder runs too briefly to gain by it.
+    """
+    if precision != "auto":
+        return _plan_in(job, quantize, replace(fastest, precision=precision), budget, work)
+    usual = _plan_in(job, quantize, replace(fastest, precision=_USUAL.precision), budget, work)
+    if fastest.precision == usual.precision or not job.repeats:
+        return usual
+    fast = _plan_in(job, quantize, fastest, budget, work)
+    is_as_good = fast.quantize == usual.quantize and job.streams(fast) <= job.streams(usual)
+    return replace(fast, falls_back=True) if is_as_good and job.need(fast, work(fast)) <= budget else usual
+
+
+def _plan_in(job: Job, quantize: str, stored: Plan, budget: int, work: Callable[[Plan], Work]) -> Plan:
     plan = stored if quantize == "auto" else replace(stored, quantize=quantize)
     if not job.repeats:
         # Judged before quantising: whoever asks for fewer bits is short of memory, and gains nothing if more stays.
@@ -205,7 +232,8 @@ def _is_unquantised(checkpoint: Checkpoint[Any]) -> bool:
     return all(piece.format.is_dense for name, piece in pieces if is_block_matrix(name, piece.shape))
 
 
-def fitting_setting(precision: str, need: Callable[[Plan], int], budget: int) -> Plan | None:
-    """The settings with the most bits under which `need` fits: in `precision` if any do, else in bfloat16."""
-    plans = (Plan(each, quantize) for each in dict.fromkeys((precision, "bfloat16")) for quantize in QUANTIZE_BITS)
-    return next((plan for plan in plans if need(plan) <= budget), None)
+def fitting_setting(plan: Plan, need: Callable[[Plan], int], budget: int) -> Plan | None:
+    """The settings with the most bits under which `need` fits: in the plan's precision if any do, else in bfloat16."""
+    precisions = dict.fromkeys((plan.precision, _USUAL.precision))
+    plans = (replace(plan, precision=each, quantize=quantize) for each in precisions for quantize in QUANTIZE_BITS)
+    return next((each for each in plans if need(each) <= budget), None)

@@ -1,6 +1,7 @@
 """A model that may or may not be in memory, or only some of its blocks."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from ..checkpoints.architecture import by_block
@@ -53,7 +54,10 @@ class Resident(Generic[M]):
         return array_bytes([self._kept, self._patched]) + (memo.nbytes if memo else 0)
 
     def follow(self, plan: Plan) -> None:
-        """Stream other blocks from now on. The numbers stay the same, and so does all that the model has cached."""
+        """Stream other blocks from now on. All that the model has cached stays, but another precision unloads it."""
+        if plan.precision != self.plan.precision:
+            self._runtime = replace(self._runtime, precision=plan.precision)
+            self.unload()
         self.plan, self._store.streamed = plan, plan.streamed
         for name in plan.streamed:
             self._drop_block(name)

@@ -1,6 +1,7 @@
 """The number types that a model runs in, when its graph is evaluated, and the way in and out through numpy."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,11 @@ from ..checkpoints.memory import FUSED_HEAD_WIDTHS
 from .step import Floats
 
 F = TypeVar("F", bound=Callable[..., mx.array])
+
+# Before it, Metal gives wrong nvfp4 products, and rounds quantised weights twice. Every use of MLX imports this file.
+OLDEST_MLX = (0, 32, 1)
+if tuple(map(int, re.findall(r"\d+", _version := mx.__version__)[:3])) < OLDEST_MLX:  # type: ignore[attr-defined]
+    raise ImportError(f"it is version {_version}, and {'.'.join(map(str, OLDEST_MLX))} or newer is needed")
 
 # macOS kills GPU work that runs for about 5 s without a break, and the slowest Mac does about 2 TFLOP a second.
 FLOPS_OF_A_CALL = 1e12

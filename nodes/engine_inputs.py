@@ -23,7 +23,8 @@ def engine_inputs() -> list[io.Combo.Input]:
         io.Combo.Input(
             "precision",
             options=list(PRECISIONS),
-            tooltip="The number type for the arithmetic. On MLX auto is bfloat16; try float16 on an M1 or M2.",
+            tooltip="The number type for the arithmetic. On MLX auto is bfloat16, or float16 on an M1 or M2 "
+            "where there is room for that.",
         ),
     ]
 

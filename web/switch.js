@@ -13,7 +13,7 @@ export const STOCK_LOADERS = [...MODEL_LOADERS, "CLIPLoader", "CLIPLoaderGGUF", 
 const SETTINGS = {
   precision: {
     name: "precision for stock loaders",
-    tooltip: "The number type for the arithmetic. auto is bfloat16; try float16 on an M1 or M2.",
+    tooltip: "The number type for the arithmetic. auto is bfloat16, or float16 on an M1 or M2 where there is room.",
     type: "combo",
     options: ["auto", "bfloat16", "float16", "float32"],
     defaultValue: "auto",

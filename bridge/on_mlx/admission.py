@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from ...checkpoints.memory import Plan, gigabytes, sampler_bytes, vision_bytes, waiting_bytes, working_bytes
 from ...checkpoints.memory_plan import Job, Patched, Work
 from ...errors import QwenBridgeError
-from ...notices import warn
+from ...notices import notify, warn
 from .. import machine, memory
 from ..family import Bridge, Cond, Footprint, Options
 from .patcher import MlxPatcher
@@ -38,13 +38,18 @@ class Run:
     sampler: str = ""  # the name of its function
     joins_prompts: bool = False  # of different lengths, into one forward
     is_second: bool = False  # the guider's own model is another
+    falls_back: bool = False  # to bfloat16, from a precision that `auto` chose for speed
     arrangement: Arrangement = field(init=False)
     mlx_limit: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.bridge: Bridge = self.patcher.model.diffusion_model.bridge
         self.job: Job = self.patcher.module.job_with(self.patcher.engine_patches())
-        self.plan: Plan = self.patcher.module.chosen_plan
+
+    @property
+    def plan(self) -> Plan:
+        chosen = self.patcher.module.chosen_plan
+        return replace(chosen, precision="bfloat16", falls_back=False) if self.falls_back else chosen
 
     @property
     def size(self) -> tuple[int, int]:
@@ -100,10 +105,20 @@ class Run:
         for overrides in ({}, self.bridge.without_cache()):
             if (alone := self._fitting(budget, overrides, 1)) is None:
                 continue
-            passes = len(self.conds) * self.shape[0] if alone.plan.streamed.intersection(self.job.cycle) else 1
+            passes = len(self.conds) * self.shape[0] if self.job.streams(alone.plan) else 1
             groups = (math.ceil(passes / 2**halvings) for halvings in range((passes - 1).bit_length()))
             return next(filter(None, (self._fitting(budget, overrides, together) for together in groups)), alone)
         return None
+
+    def is_better_in_bfloat16(self, budget: int) -> bool:
+        """Whether only the precision's larger activations cost the job its place, its cache or its last block."""
+
+        def sacrifices(run: Run) -> tuple[bool, ...]:
+            found = run.arranged(budget)
+            return (True,) if found is None else (False, bool(found.overrides), run.job.streams(found.plan))
+
+        as_it_is = sacrifices(self)
+        return as_it_is[0] or as_it_is > sacrifices(replace(self, falls_back=True))
 
     def _fitting(self, budget: int, overrides: Options, together: int) -> Arrangement | None:
         work = self.work(self.plan, overrides, together)
@@ -113,6 +128,12 @@ class Run:
 
 def admit(runs: Sequence[Run]) -> None:
     """Arrange the runs of all models that a sampler uses at once and make room for them, or refuse the job."""
+    for run in (each for each in runs if each.plan.falls_back):
+        others = sum(other.least_need() for other in runs if other is not run)
+        if run.is_better_in_bfloat16(machine.memory_budget() - others):
+            notify(f"This job is too large for {run.plan.precision}, so it runs in bfloat16.")
+            run.falls_back = True
+    built = [run.patcher.module for run in runs if run.patcher.module.engine_model is not None]
     least = [run.least_need() for run in runs]
     spare = machine.memory_budget() - sum(least)
     for run, its_least in zip(runs, least, strict=True):
@@ -129,6 +150,9 @@ def admit(runs: Sequence[Run]) -> None:
         cached_values = run.footprint(arrangement.overrides).cached_values
         run.patcher.module.forget_results_over(cached_values * arrangement.plan.activation_size)
     memory.make_room(sum(run.need for run in runs), *(run.patcher.model for run in runs))
+    for module in built:
+        if module.engine_model is None:  # its precision has changed, and ComfyUI takes it to be loaded
+            module.load(module.patches)
     for run in runs:
         run.mlx_limit = memory.mlx_limit(run.arrangement.work, sum(each.sampler_bytes() for each in runs))
 

@@ -104,7 +104,7 @@ class MlxEncoder(MlxModule):
         images = (vision.pixel_values, vision.image_grid_thw) if vision else None
         progress = comfy.utils.ProgressBar(max(layers))
         try:
-            with memory_limit(limit):
+            with self.computing(), memory_limit(limit):
                 states = model(ids, positions, layers, length, images, lambda: progress.update(1))
                 states = to_numpy(model.final_norm(states) if self.use.final_norm else states)
         finally:

@@ -44,6 +44,7 @@ def stream_tokens(
         ids = expand_image_pads(ids, vision.token_counts)
     positions = text_positions(ids, grids)
     with (
+        encoder.computing(),
         encoder.generating(len(ids), len(pixels[0]) if pixels else 0, max_tokens) as model,
         closing(generation.generate(model, np.array(ids), positions, max_tokens, sampling, pixels)) as tokens,
     ):

@@ -88,7 +88,7 @@ class MlxDenoiser(MlxModule):
             refuse("ControlNet")
         steps = list(self._steps(x, timesteps, context, transformer_options, conds))
         velocities = np.empty(x.shape, np.float32)
-        with memory_limit(self.run.mlx_limit) if self.run else nullcontext():
+        with self.computing(), memory_limit(self.run.mlx_limit) if self.run else nullcontext():
             for first in range(0, len(steps), self.together):
                 group = self.engine_model.together(steps[first : first + self.together])
                 for index in range(first, first + len(group)):

@@ -4,6 +4,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from ...checkpoints.memory import Plan
 from ...checkpoints.memory_plan import Job
 from ..lora.patches import EnginePatches
+from . import metal_errors
 from .placeholders import Placeholder
 
 
@@ -60,13 +62,18 @@ class MlxModule(Placeholder):
         if (model := self.engine_model) is not None and model.memo.nbytes > room:
             model.memo.end_run(0)
 
+    def computing(self) -> AbstractContextManager[None]:
+        """Around any work of the engine's model."""
+        return metal_errors.explained(clean_up=lambda: self.forget_results_over(-1))
+
     def load(self, patches: EnginePatches) -> None:
         """Build the model with these patches. A load that fails or is cancelled leaves nothing behind."""
         streamed = sum(len(self.job.blocks.get(block, ())) for block in self.plan.streamed)
         progress = comfy.utils.ProgressBar(max(len(self.job.names) - streamed, 1))
         self.patches = patches
         try:
-            self.resident.load(patches, lambda: progress.update(1))
+            with self.computing():
+                self.resident.load(patches, lambda: progress.update(1))
         finally:
             if self.resident.model is None:
                 traceback.clear_frames(sys.exc_info()[2])  # they hold the half-built model

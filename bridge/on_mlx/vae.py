@@ -25,6 +25,7 @@ from ...families import titles
 from ...notices import notify, warn
 from .. import machine, memory
 from ..torch_tensors import dense_state_dict
+from . import metal_errors
 
 # Each is built from `Weights` and a size of strips, then called with one picture or latent and a counter of rows.
 Halves = Mapping[Direction, Callable[..., Any]]
@@ -143,7 +144,8 @@ class Autoencoder(torch.nn.Module):
                 f"What the VAE is to {direction} holds NaN or infinite values. Check the node that made it."
             )
         try:
-            result = self._run(job, batch, self._admitted_strips(job))
+            with metal_errors.explained():
+                result = self._run(job, batch, self._admitted_strips(job))
         finally:
             traceback.clear_frames(sys.exc_info()[2])  # after a cancel or an error, they would keep the weights
             release_cache()
