@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 from . import notices
+from .bridge import machine
 from .checkpoints.architecture import Denoiser, Vae
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.integrity import doubts
@@ -125,11 +126,20 @@ def quantize(file: Path, bits: int, output: Path | None) -> None:
     print(f"Wrote {output}. It runs on MLX only, so try it before you delete the original.")
 
 
+def check(model: Path | None) -> int:
+    """check that MLX computes correctly on this machine, and print a table for a bug report"""
+    if obstacle := machine.mlx_obstacle():
+        raise QwenBridgeError(f"The check runs on MLX. {obstacle}")
+    from .selfcheck.run import run_check
+
+    return int(not run_check(model, partial(print, flush=True)))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qwenbridge")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = {}
-    for command in (link, tokens, describe, quantize):
+    for command in (link, tokens, describe, quantize, check):
         commands[command.__name__] = subparsers.add_parser(command.__name__, help=command.__doc__)
         commands[command.__name__].set_defaults(command=command)
     commands["link"].add_argument("comfyui", type=Path, metavar="COMFYUI_DIR")
@@ -142,6 +152,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--bits", type=int, choices=[*filter(None, QUANTIZE_BITS.values())], required=True
     )
     commands["quantize"].add_argument("--output", type=Path, metavar="NEW_FILE", help="by default, beside FILE")
+    commands["check"].add_argument(
+        "--model", type=Path, metavar="FILE", help="check one block of this file, in place of the seeded weights"
+    )
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the characters of a prompt or a file's name
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -149,10 +162,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser.parse_args(arguments))
     try:
         with notices.collect(partial(print, file=sys.stderr)):
-            options.pop("command")(**options)
+            return options.pop("command")(**options) or 0
     except (QwenBridgeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

@@ -1,18 +1,21 @@
-"""Every question about the machine: what it is, whether MLX works, which engine follows, and how much memory it has."""
+"""Every question about the machine: what it is, whether MLX works, which engine follows, and how much memory it has.
+
+`qwenbridge check` asks without a ComfyUI, so torch and ComfyUI are imported only by the questions about them.
+"""
 
 import importlib
 import math
 import os
 import platform
+import re
 import sys
-from typing import NamedTuple
-
-import comfy.model_management
-import psutil
-import torch
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..checkpoints.architecture import Role
 from ..errors import QwenBridgeError
+
+if TYPE_CHECKING:
+    import torch
 
 ENGINES = ("auto", "mlx", "torch")
 BUDGET_VARIABLE = "QWENBRIDGE_MEMORY_GB"
@@ -36,13 +39,31 @@ def is_apple_silicon() -> bool:
     return identity()[:2] == ("Darwin", "arm64")
 
 
-def torch_device(role: Role) -> torch.device:
+def chip() -> str:
+    """What MLX computes on, such as "Apple M1 Max". MLX must load."""
+    from ..engine.device import device_name
+
+    return device_name()
+
+
+def system_version() -> str:
+    """Only its numbers: whoever builds a kernel may add their own name."""
+    if version := platform.mac_ver()[0]:
+        return f"macOS {version}"
+    return f"{identity()[0]} {re.split('[^0-9.]', platform.release())[0]}"
+
+
+def torch_device(role: Role) -> "torch.device":
     """Where ComfyUI would run such a model on torch."""
+    import comfy.model_management
+
     return getattr(comfy.model_management, _DEVICE_FUNCTIONS[role])()
 
 
-def fp8_problem(device: torch.device) -> str | None:
+def fp8_problem(device: "torch.device") -> str | None:
     """What keeps torch from using fp8 numbers there, if anything. MPS has lacked them in most of its versions."""
+    import torch
+
     try:
         torch.zeros(1, dtype=torch.float8_e4m3fn).to(device).float()
     except (RuntimeError, TypeError) as error:
@@ -106,6 +127,10 @@ def _missing_mlx(problem: str) -> str:
 
 
 def physical_memory() -> int:
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil  # for Windows. It comes with ComfyUI, and not with the pack
+
     return int(psutil.virtual_memory().total)
 
 

@@ -59,7 +59,7 @@ def fill(target: Bytes, file: io.FileIO, offset: int, least: int | None = None) 
 
 def fill_uncached(target: Bytes, file: io.FileIO, offset: int, is_wanted: Callable[[], bool]) -> None:
     """For a file that is read again and again but is larger than the cache, where it would only crowd out programs."""
-    _pass_the_cache_by(file.fileno())
+    pass_the_cache_by(file.fileno())
     pages = np.frombuffer(mmap.mmap(-1, min(CHUNK_BYTES, _whole_pages(len(target) + _PAGE))), np.uint8)
     done = 0
     while done < len(target) and is_wanted():
@@ -74,7 +74,7 @@ def _whole_pages(count: int) -> int:
     return count + -count % _PAGE
 
 
-def _pass_the_cache_by(descriptor: int) -> None:
+def pass_the_cache_by(descriptor: int) -> None:
     """macOS and Linux each have their word for it. A file system that does not know it caches as usual."""
     if sys.platform != "win32":
         import fcntl

@@ -63,7 +63,9 @@ class _TextRope:
         return mx.fast.rope(x, x.shape[-1], traditional=False, base=self.theta, scale=1, offset=self.position)
 
 
-class _Generator:
+class Continuation:
+    """The logits after a prompt, and then after each further token."""
+
     def __init__(self, model: Model) -> None:
         self.runtime, self.decoder = model.runtime, model.decoder
         self.caches = [KeyValueCache(model.runtime) for _ in range(len(model.decoder.layers))]
@@ -113,7 +115,7 @@ def generate(
     `positions` is [T, 3], and `images` the pixel values and their grids.
     """
     vision = encode_images(model.weights.at("model.visual"), model.architecture.tower, *images) if images else ()
-    generator, sampler = _Generator(model), Sampler(sampling)
+    generator, sampler = Continuation(model), Sampler(sampling)
 
     def pick(logits: mx.array) -> mx.array:
         return mx.where(mx.isfinite(logits).all(), sampler(logits).astype(mx.int32), _NOT_FINITE)

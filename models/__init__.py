@@ -2,8 +2,9 @@
 
 | File | Gives | Needs |
 |---|---|---|
-| `tensors.py` | `ARCHITECTURE`: dimensions, names and shapes | numpy |
+| `tensors.py` | `ARCHITECTURE`: dimensions, names and shapes. `SMALL`: those that the self-check runs | numpy |
 | `denoiser.py` | `Model`, which takes `Weights` and is called with a `Step` | MLX |
+| `autoencoder.py` | For a VAE, `Encoder` and `Decoder` | MLX |
 | `bridge.py` | `BRIDGE`; for a VAE, `load_vae` | ComfyUI |
 | `recipes.py` | `RECIPES` | ComfyUI, only to sample |
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from ..bridge.family import Bridge
     from ..sampling.recipes import Recipe
 
+_VAE_KINDS = tuple(dict.fromkeys(family.vae_kind for family in FAMILIES.values() if family.vae_kind))
+
 
 def _part(folder: str, file: str, name: str) -> Any:
     return getattr(import_module(f".{folder}.{file}", __name__), name)
@@ -35,9 +38,13 @@ def _part(folder: str, file: str, name: str) -> Any:
 @cache
 def architectures() -> tuple[type[Architecture], ...]:
     """In the order to try them. A denoiser may contain a text encoder, so denoisers come first."""
-    vae_kinds = dict.fromkeys(family.vae_kind for family in FAMILIES.values() if family.vae_kind)
-    denoisers, vaes = ([_part(name, "tensors", "ARCHITECTURE") for name in names] for names in (FAMILIES, vae_kinds))
+    denoisers, vaes = ([_part(name, "tensors", "ARCHITECTURE") for name in names] for names in (FAMILIES, _VAE_KINDS))
     return *denoisers, TextEncoder, *vaes
+
+
+def small_architectures() -> list[Architecture]:
+    """Each family and each variant of a VAE, at dimensions that a CPU runs in a moment."""
+    return [small for name in (*FAMILIES, *_VAE_KINDS) for small in _part(name, "tensors", "SMALL")]
 
 
 def open_file(path: Path) -> Components:
@@ -53,6 +60,11 @@ def open_checkpoint(path: Path, role: Role = "diffusion model") -> Checkpoint[An
 
 def denoiser_class(family: Family) -> Any:
     return _part(family.name, "denoiser", "Model")
+
+
+def vae_classes(kind: str) -> tuple[Any, Any]:
+    """The encoder and the decoder on MLX."""
+    return _part(kind, "autoencoder", "Encoder"), _part(kind, "autoencoder", "Decoder")
 
 
 def bridge_of(family: Family) -> "Bridge":

@@ -119,3 +119,4 @@ class Flux2Klein(Denoiser):
 
 
 ARCHITECTURE = Flux2Klein
+SMALL = (Flux2Klein(width=256, mlp_width=384, double_depth=1, single_depth=2, text_width=384),)

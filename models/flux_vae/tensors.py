@@ -176,3 +176,4 @@ def _head(outputs: int, inputs: int) -> dict[str, Shape]:
 
 
 ARCHITECTURE = FluxVae
+SMALL = (FluxVae(16, GROUPS, GROUPS), FluxVae(128, GROUPS, GROUPS, has_quant_convs=True, is_packed=True))

@@ -70,3 +70,4 @@ class HiDreamO1(Denoiser):
 
 
 ARCHITECTURE = HiDreamO1
+SMALL = (HiDreamO1(Decoder(128, 384, depth=3, heads=4, key_heads=1, vocabulary=256), tower=None, bottleneck=64),)

@@ -71,3 +71,4 @@ class QwenImage21(Denoiser):
 
 
 ARCHITECTURE = QwenImage21
+SMALL = (QwenImage21(width=256, mlp_width=384, depth=3, text_width=128),)

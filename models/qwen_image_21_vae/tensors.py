@@ -188,3 +188,4 @@ def _head(outputs: int, inputs: int) -> dict[str, Shape]:
 
 
 ARCHITECTURE = QwenImage21Vae
+SMALL = (QwenImage21Vae(encoder_width=16, decoder_width=16, has_time_convs=False),)

@@ -86,3 +86,4 @@ class ZImage(Denoiser):
 
 
 ARCHITECTURE = ZImage
+SMALL = (ZImage(width=256, mlp_width=384, depth=2, refiner_depth=1, text_width=128, time_width=256),)
