@@ -23,8 +23,12 @@ from .errors import QwenBridgeError
 T = TypeVar("T")
 
 
+def comfyui_release() -> str:
+    return str(comfyui_version.__version__)
+
+
 def _mismatch(what: str) -> str:
-    version = comfyui_version.__version__
+    version = comfyui_release()
     # In the version that the pack is tested with, only another pack can have changed it.
     other = "disable the pack that changes it" if version == REQUIRED_COMFYUI else f"use ComfyUI {REQUIRED_COMFYUI}"
     return f"QwenBridge does not know this ComfyUI ({version}): {what}. Update QwenBridge, or {other}."

@@ -6,6 +6,7 @@ from server import PromptServer
 from .. import notices
 from ..switch.hook import install_switch
 from .base import show_notice
+from .check import Check
 from .encode import Encode
 from .enhance import Enhance
 from .images import Images
@@ -36,6 +37,7 @@ NODES: list[type[io.ComfyNode]] = [
     Paste,
     Inspect,
     Enhance,
+    Check,
 ]
 
 

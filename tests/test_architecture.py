@@ -56,8 +56,8 @@ def test_the_page_lists_every_package_above_those_that_it_imports():
 def test_a_folder_imports_what_the_page_says(folder):
     found = {each for path in (ROOT / folder).rglob("*.py") for each in imports(path)}
     assert {folder_of(each) for each in found if isinstance(each, Path)} & ALLOWED.keys() - {folder} == ALLOWED[folder]
-    assert ("mlx" in found) == (folder in ("engine", "models"))
-    if folder in ("engine", "checkpoints"):
+    assert ("mlx" in found) == (folder in ("engine", "models", "selfcheck"))
+    if folder in ("engine", "checkpoints", "selfcheck"):
         assert not found & NEEDS_COMFYUI
 
 
@@ -74,6 +74,7 @@ def test_there_is_no_import_cycle():
         ("models/*/bridge.py", {"mlx"}),
         ("models/*/recipes.py", {"mlx", *NEEDS_COMFYUI}),
         ("nodes/__init__.py", {"mlx"}),
+        ("selfcheck/run.py", NEEDS_COMFYUI),
         ("cli.py", {"mlx", *NEEDS_COMFYUI}),
     ],
 )

@@ -1,7 +1,7 @@
 // The enhancer's result: its place in the workflow, and the buttons above it.
 
 import { app } from "../../scripts/app.js";
-import { element } from "./panel.js";
+import { button, copyButton, element } from "./panel.js";
 import { recordEdit } from "./tabs.js";
 
 const SAVED_REPLIES = "qwenbridge_replies"; // in a workflow's `extra`, where nodes/jobs.py writes a picture's
@@ -27,22 +27,9 @@ function setKept(node, text) {
   recordEdit();
 }
 
-async function copy(text, view) {
-  if (navigator.clipboard) return navigator.clipboard.writeText(text);
-  // A page that comes over plain HTTP from another machine has no clipboard object.
-  getSelection().selectAllChildren(view.querySelector(".qwenbridge-generated"));
-  if (!document.execCommand("copy")) throw new Error("The browser refused to copy.");
-}
-
-const button = (label, title, onclick) => Object.assign(element("button", "", [label]), { title, onclick });
-
 /** `view` shows `text`. */
 export function buttonsView(node, text, view) {
-  const buttons = [
-    button("Copy", "Copy the prompt.", ({ target }) => {
-      copy(text, view).then(() => "Copied", () => "Not copied").then((label) => (target.textContent = label));
-    }),
-  ];
+  const buttons = [copyButton("Copy the prompt.", text, view.querySelector(".qwenbridge-generated"))];
   if (isKeeping(node) === false) {
     buttons.push(button("Keep", `Put it in ${KEPT}, to edit it and run without generating.`, () => setKept(node, text)));
   } else if (isKeeping(node)) {

@@ -1,7 +1,7 @@
 // What each node has said in each job of this page. A job belongs to the tab that queued it, and a tab shows one job.
 //
 //   job:  { id, tab, graphId, status, isShown, nodes }     `status` is "queued", "running", "stopped" or "ended"
-//   node: { type, notices, verdict, isCached, pictures, reports, replies, isGrowing, isSaved, error }
+//   node: { type, notices, verdict, isCached, pictures, reports, tables, replies, isGrowing, isSaved, error }
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
@@ -69,6 +69,7 @@ function absorb(node, ui) {
   for (const { text, is_warning } of heard) addNotice(node, text, is_warning);
   if (ui.qwenbridge_pictures) node.pictures = ui.qwenbridge_pictures;
   if (ui.qwenbridge_report) node.reports = ui.qwenbridge_report;
+  if (ui.qwenbridge_table) node.tables = ui.qwenbridge_table;
   if (ui.qwenbridge_stream) Object.assign(node, { replies: ui.qwenbridge_stream, isGrowing: false });
 }
 

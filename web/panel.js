@@ -10,6 +10,22 @@ export function element(tag, className = "", children = []) {
   return made;
 }
 
+export const button = (label, title, onclick) => Object.assign(element("button", "", [label]), { title, onclick });
+
+async function copy(text, shown) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that comes over plain HTTP from another machine has no clipboard object.
+  getSelection().selectAllChildren(shown);
+  if (!document.execCommand("copy")) throw new Error("The browser refused to copy.");
+}
+
+/** `shown` is the element that holds `text`. */
+export function copyButton(title, text, shown) {
+  return button("Copy", title, ({ target }) => {
+    copy(text, shown).then(() => "Copied", () => "Not copied").then((label) => (target.textContent = label));
+  });
+}
+
 export class Panel {
   #node;
   #placeholder;

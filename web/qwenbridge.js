@@ -7,13 +7,14 @@ import { followJobs, forget, forgetActiveTab, forgetClosedTabs, shownJob } from 
 import { element, Panel } from "./panel.js";
 import { STOCK_LOADERS } from "./switch.js";
 import { activeTab, isChangingTab, isUndoing, nodesById } from "./tabs.js";
-import { errorView, foldedView, noticeView, picturesView, replyView, reportView, statusView } from "./views.js";
+import { errorView, foldedView, noticeView, picturesView, replyView, reportView, statusView, tableViews } from "./views.js";
 
 const ENHANCE = "QwenBridgeEnhance";
 // These nodes exist to show something, so their panel is there from the start and takes the spare room.
 const DISPLAYS = {
   QwenBridgeImages: { placeholder: "Run to see what the model gets.", size: [280, 560] },
   QwenBridgeInspect: { placeholder: "Run to see the tokens.", size: [560, 380] },
+  QwenBridgeCheck: { placeholder: "Run to check MLX on this machine.", size: [860, 560] },
   [ENHANCE]: { placeholder: "Run to see the new prompt.", size: [360, 660] },
 };
 const STATUSES = { running: "Running…", stopped: "Stopped." };
@@ -76,6 +77,7 @@ function draw(node, state) {
     ...noticeViews(node, state),
     ...(state.reports ?? []).map((report) => reportView(JSON.parse(report))),
     ...replyViews(node, state),
+    ...(state.tables ?? []).flatMap(tableViews),
   ];
   if (!views.length) return panels.get(node)?.clear(STATUSES[state.status]);
   if (!panels.has(node)) panels.set(node, new Panel(node, panelOptions(node)));

@@ -1,7 +1,7 @@
 // What a panel can show. The inspector's report is laid out in encoders/report.py.
 
 import { api } from "../../scripts/api.js";
-import { element } from "./panel.js";
+import { copyButton, element } from "./panel.js";
 
 const ROLES = { template: "template", prompt: "your prompt", image: "image" };
 
@@ -24,6 +24,13 @@ export const errorView = (message) => paragraph("qwenbridge-error", message.trim
 export function replyView({ prompt, reasoning }) {
   const thought = reasoning ? [paragraph("qwenbridge-reasoning qwenbridge-quiet", reasoning)] : [];
   return element("div", "qwenbridge-reply", [...thought, paragraph("qwenbridge-generated", prompt)]);
+}
+
+/** The self-check's table. Its last line is the verdict, which would otherwise be out of sight. */
+export function tableViews(text) {
+  const table = element("pre", "qwenbridge-table", [text]);
+  const verdict = paragraph("qwenbridge-verdict", text.split("\n").at(-1).split(". ")[0]);
+  return [element("div", "qwenbridge-buttons", [copyButton("Copy the table.", text, table), verdict]), table];
 }
 
 export const picturesView = (pictures) => element("div", "qwenbridge-pictures", pictures.map(pictureView));

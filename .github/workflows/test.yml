@@ -41,3 +41,10 @@ jobs:
         run: |
           git clone --depth 1 https://github.com/Comfy-Org/ComfyUI "$RUNNER_TEMP/ComfyUI"
           python tools/dev.py test --comfyui "$RUNNER_TEMP/ComfyUI"
+      - name: Check Metal against the CPU, installed as a user would and without ComfyUI
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        shell: bash # with pipefail
+        run: |
+          python -m venv "$RUNNER_TEMP/check"
+          "$RUNNER_TEMP/check/bin/python" -m pip install .
+          "$RUNNER_TEMP/check/bin/qwenbridge" check | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"

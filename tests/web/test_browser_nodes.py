@@ -449,3 +449,22 @@ def test_a_nodes_help_page_opens_from_the_canvas(canvas, new_tab):
     canvas.page.mouse.click(left + 300, top + 10)
     canvas.page.get_by_test_id("info-button").click()
     expect(canvas.page.get_by_test_id("properties-panel")).to_contain_text("Other stock encoders keep no tokens")
+
+
+def test_the_checks_table_shows_with_its_verdict_and_can_be_copied(canvas, files):
+    page = canvas.page
+    canvas.look("classic")
+    with canvas.loading():
+        page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+    page.evaluate("""() => {
+        const node = app.graph.add(LiteGraph.createNode("QwenBridgeCheck"));
+        app.canvas.centerOnNode(node);
+    }""")
+    canvas.set(model_name=files["qwen_image_21"].vae_name)
+    ((table,),) = (output["qwenbridge_table"] for output in canvas.run().values())
+    expect(canvas.shown(".qwenbridge-verdict")).to_contain_text("All 2 passed")
+    expect(canvas.shown(".qwenbridge-table")).to_have_js_property("textContent", table)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    canvas.shown("button").click()
+    expect(canvas.shown("button")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == table
