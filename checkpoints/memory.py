@@ -32,6 +32,7 @@ _COND_COPIES = 4  # of texts and references: scaled, repeated for the batch, joi
 # arrays of bytes and three of float32, and one strip may still be held while the next is made.
 STRIP_WEIGHTS = 2**23
 _DECODING_BYTES = 32
+_DEQUANTIZING_BYTES = 8  # where a byte holds whole codes, which MLX makes float32 in one pass
 # Bytes for each weight of one whole tensor: while GGUF's codes are reordered, and while it goes through float32.
 _REPACKING_BYTES, _FLOAT32_BYTES = 6, 22
 SPARE_TOKENS = 256  # that a key-value cache has room for after the prompt
@@ -112,14 +113,16 @@ def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
 
 def decoding_bytes(checkpoint: Checkpoint[Any], plan: Plan) -> int:
     """What a product takes for a moment beside the weights, where a matrix is made dense for it."""
-    counts = (
-        math.prod(part.shape)
-        for name, parts in checkpoint.tensors.items()
-        for part in parts
-        if plan.decodes(name, part)
-        or (plan.dequantize_from is not None and (not part.format.is_dense or plan.narrowed_bits(name, part)))
-    )
-    return min(max(counts, default=0), STRIP_WEIGHTS) * _DECODING_BYTES
+
+    def workspace(name: str, part: Stored) -> int:
+        bits, size = plan.narrowed_bits(name, part) or part.format.bits, 0
+        if plan.decodes(name, part):
+            size = _DECODING_BYTES
+        elif plan.dequantize_from is not None and bits < 16:
+            size = _DECODING_BYTES if 8 % bits else _DEQUANTIZING_BYTES
+        return min(math.prod(part.shape), STRIP_WEIGHTS) * size
+
+    return max((workspace(name, part) for name, parts in checkpoint.tensors.items() for part in parts), default=0)
 
 
 def stored_bytes(checkpoint: Checkpoint[Any], names: Iterable[str]) -> int:

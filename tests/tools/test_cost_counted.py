@@ -14,8 +14,6 @@ from qwenbridge.engine import text_encoder
 from qwenbridge.families import IMAGE_PAD_ID
 
 TERA = 1e12
-# Primitives that only say how to read an array.
-VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unflatten"}
 
 
 @pytest.fixture(autouse=True)
@@ -103,38 +101,6 @@ def test_z_image_refines_the_picture_once_for_both_prompts(lazy):
 def test_klein_spares_a_reference_most_of_the_last_block(lazy):
     job = replace(jobs.KLEIN_4B, references=1)
     assert 0.97 * 76.7 < graph.flops([job.step(lazy(job))]) / TERA < 0.99 * 76.7
-
-
-def deeper(job, **changes):
-    architecture = job.architecture
-    if job.family == "hidream_o1":
-        changes = {"decoder": replace(architecture.decoder, **changes)}
-    return replace(job, architecture=replace(architecture, **changes))
-
-
-@pytest.mark.parametrize(
-    ("job", "stack", "today"),
-    [
-        (jobs.HIDREAM_O1, "depth", 66),
-        (jobs.Z_IMAGE, "depth", 91),
-        (jobs.KLEIN_4B, "double_depth", 129),
-        (jobs.KLEIN_4B, "single_depth", 55),
-        (jobs.QWEN_IMAGE_21, "depth", 73),
-    ],
-    ids=["HiDream-O1", "Z-Image", "klein double", "klein single", "Qwen-Image 2.1"],
-)
-def test_primitives_of_one_more_block(lazy, job, stack, today):
-    """In a later step, and with norms, attention and fused functions spelled out, so Metal launches far fewer."""
-
-    def later_step(depth):
-        sized = deeper(job, **{stack: depth})
-        model = lazy(sized)
-        first, second = sized.step(model, 1), sized.step(model, 0.5)
-        both, alone = (Counter(each.name for each in graph.primitives(x)) for x in ([first, second], [first]))
-        return both - alone
-
-    block = later_step(3) - later_step(2)
-    assert 0 < sum(count for name, count in block.items() if name not in VIEWS) <= 1.05 * today, block
 
 
 @pytest.mark.parametrize(

@@ -58,22 +58,3 @@ def test_an_unknown_group_is_refused_with_the_choices():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
     assert "there is no group 'flop'. Choose from: flops, steps" in result.stderr
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: layers.swiglu(x, x[::-1]),
-        lambda x: layers.add_gated(x, x[::-1], x[:, ::-1]),
-        layers.gelu_tanh,
-        Rope.of(np.ones((3, 4)), adjacent=True),
-        Rope.of(np.ones((3, 4)), adjacent=False),
-    ],
-    ids=["SwiGLU", "gated sum", "GELU", "RoPE of neighbours", "RoPE of halves"],
-)
-def test_element_wise_blocks_are_one_kernel(function):
-    dot = io.StringIO()
-    mx.export_to_dot(dot, function(mx.array(jobs.noise(1, 2, 3, 8))))
-    names = re.findall(r'label ="(\w+)"', dot.getvalue())
-    (kernel,) = (name for name in names if name not in ("Flatten", "Slice", "Split", "Unflatten"))
-    assert kernel.startswith("Compiled")

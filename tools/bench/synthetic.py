@@ -98,7 +98,7 @@ def loaded_weights(path: Path, precision: str) -> Weights:
     return Weights(open_checkpoint(path), Plan(precision), Runtime(precision))
 
 
-class _Placeholders(Weights):
+class Placeholders(Weights):
     def read(self, entry: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
         if entry.name.endswith("_scale"):  # which the engine looks at
             return mx.full(entry.shape, 0.003)
@@ -110,4 +110,4 @@ class _Placeholders(Weights):
 def lazy_weights(architecture: Architecture, path: Path, blocks: str = "BF16", precision: str = "bfloat16") -> Weights:
     """Weights on which a model builds its graph as usual, at any size, and evaluates nothing."""
     checkpoint = open_checkpoint(write(architecture, path, blocks=blocks, hollow=True))
-    return _Placeholders(checkpoint, Plan(precision), Runtime(precision, poll=None))
+    return Placeholders(checkpoint, Plan(precision), Runtime(precision, poll=None))

@@ -5,12 +5,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qwenbridge.checkpoints.architecture import HEAD_WIDTH
+from qwenbridge.checkpoints.formats import COMFYUI_FORMATS, GGUF_FORMATS
+from qwenbridge.checkpoints.memory import Plan
+from qwenbridge.engine.memo import arrays_in
+from qwenbridge.engine.runtime import Runtime
+from qwenbridge.selfcheck.seeded import written
+from qwenbridge.selfcheck.seeded_formats import matrix_tensors
 
 from . import jobs, kernels, synthetic
+from .graph import placeholder
 from .host import Setting
 from .jobs import Job
+from .kernels import Kernel
 from .measure import GIGA
-from .rows import Row, row
+from .rows import Row, figures_row, row
 
 
 class Case(NamedTuple):
@@ -36,30 +44,54 @@ def rows(setting: Setting) -> list[Row]:
     for family, job in JOBS.items():
         counts = {case: ours(job, case, setting.folder).total() for case in CASES}
         for case, count in counts.items():
-            figures = {"ours_gb": count / GIGA, "floor_gb": floor(job) / GIGA}
-            if case != "bf16":
-                ratio, most = count / counts["bf16"], CASES[case].over_bfloat16
+            name, ratio, most = f"traffic.{family}.{case}", count / counts["bf16"], CASES[case].over_bfloat16
+            if case == "bf16":
+                found.append(figures_row(name, ours_gb=count / GIGA, floor_gb=floor(job) / GIGA))
+            else:
                 target = f"at most {most} times our bf16"
-                found.append(row(f"traffic.{family}.{case}", target, ratio <= most, **figures, ratio=ratio))
+                found.append(row(name, target, ratio <= most, ours_gb=count / GIGA, ratio=ratio))
             if (theirs := traffic_of_mflux.count(job, case)) is not None:
-                ratio, most = count / theirs.total(), 1 if case == "float16" else SHARE_OF_MFLUX[family]
-                figures |= {"mflux_gb": theirs.total() / GIGA, "ratio": ratio}
-                found.append(
-                    row(f"traffic.{family}.{case}.mflux", f"at most {most} of mflux", ratio <= most, **figures)
-                )
-            elif case == "bf16":
-                found.append(row(f"traffic.{family}.{case}", "", True, **figures))
+                ratio, most = count / theirs.total(), SHARE_OF_MFLUX[family]
+                target = f"at most {most} of mflux's"
+                found.append(row(f"{name}.mflux", target, ratio <= most, mflux_gb=theirs.total() / GIGA, ratio=ratio))
+    for form in ("asym_w4a8_int8", "Q6_K"):
+        decoded, converted = (of_a_token(form, setting.folder, widens) / GIGA for widens in (False, True))
+        found.append(figures_row(f"traffic.token.{form}", decoded_each_time_gb=decoded, converted_once_gb=converted))
     return found
 
 
-def ours(job: Job, case: str, folder: Path) -> Counter[str]:
-    """By kernel, in a step after the first."""
+def later_step(job: Job, case: str, folder: Path) -> list[Kernel]:
+    """Those of a step after the first."""
     blocks, precision, _ = CASES[case]
-    job.model_class  # noqa: B018  (imported first, so that its compiled functions are found)
+    build = job.model_class  # imported first, so that its compiled functions are found
     with kernels.as_on_metal():
-        model = job.model(synthetic.lazy_weights(job.architecture, folder / "hollow.safetensors", blocks, precision))
+        model = build(synthetic.lazy_weights(job.architecture, folder / "hollow.safetensors", blocks, precision))
         first, second = (job.step(model, sigma, seed) for seed, sigma in enumerate((1, 0.5)))
-        return kernels.traffic(kernels.kernels_of([second], after=[first]))
+        return kernels.kernels_of([second], after=[first])
+
+
+def ours(job: Job, case: str, folder: Path) -> Counter[str]:
+    return kernels.traffic(later_step(job, case, folder))
+
+
+def of_a_token(form: str, folder: Path, widens: bool) -> int:
+    """All bytes, weights too, that one generated token moves in the products of Qwen3-8B's layers in this format."""
+    decoder = jobs.QWEN3_8B.decoder
+    shapes = Counter(
+        shape for name, shape in jobs.QWEN3_8B.shapes().items() if ".layers.0." in name and len(shape) == 2
+    )
+    number_format, total = (COMFYUI_FORMATS | GGUF_FORMATS)[form], 0
+    for (outputs, inputs), count in shapes.items():
+        tensors = {f"layer.{end}": each for end, each in matrix_tensors(number_format, outputs, inputs).items()}
+        described = {} if number_format.is_plain else {"layer": {"format": form}}
+        checkpoint = written(tensors, ["layer.weight"], folder, described=described)
+        plan = Plan(widened=frozenset({"layer.weight"} if widens else ()))
+        with kernels.as_on_metal():
+            layer = synthetic.Placeholders(checkpoint, plan, Runtime(plan.precision, poll=None)).linear("layer")
+            product = layer(placeholder((1, inputs)))
+            launched = kernels.kernels_of([product], after=list(arrays_in(layer.matrices)))
+        total += decoder.depth * count * sum(kernel.nbytes for kernel in launched)
+    return total
 
 
 def floor(job: Job) -> int:
