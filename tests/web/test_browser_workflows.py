@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -128,6 +129,19 @@ def test_the_inpaint_note_names_the_mask_editor_as_the_menu_does(canvas, rendere
     item = canvas.page.get_by_text(re.compile("^Open in Mask")).locator("visible=true").first.inner_text()
     canvas.page.mouse.click(300, 880)
     assert f'"{item}"' in workflow.note
+
+
+@pytest.mark.parametrize("renderer", RENDERERS)
+def test_easycache_is_turned_on_as_the_note_says(canvas, server, renderer):
+    demo = WORKFLOWS[0]
+    canvas.look(renderer)
+    canvas.drop(FOLDER / f"{demo.name}.json")
+    left, top, right, _ = dict(canvas.boxes())["EasyCache"]
+    canvas.page.mouse.click((left + right) / 2, top + 8)
+    canvas.page.keyboard.press("Control+b")
+    canvas.settle()
+    assert canvas.prompt() == api_format(replace(demo, bypassed=()), server.get("/object_info"))
+    assert_tidy(canvas)
 
 
 def test_missing_models_can_be_downloaded_from_the_canvas(canvas):

@@ -1,7 +1,7 @@
 """From columns of nodes to the two formats that ComfyUI reads: the API's and the canvas's."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ WIDEST_GAP = 150  # between columns, which share out the room that is left
 # Each column between the first and the last lies this much lower than the next, so the loader's links pass above it.
 STAIR = 85
 NOTE_HEIGHT, NARROW_NOTE_HEIGHT = 125, 240
+HINT_HEIGHT = 45  # more for a wide note, for the line that explains a bypassed node
+BYPASSED = 4  # as a node's `mode`
 WIDGET_TYPES = ("COMBO", "STRING", "INT", "FLOAT", "BOOLEAN")
 GROWING = "COMFY_AUTOGROW_V3"
 
@@ -34,6 +36,7 @@ SIZES = {
     "QwenBridgePaste": (260, 220),
     "QwenBridgeInspect": (560, 380),
     "EmptyLatentImage": (280, 140),
+    "EasyCache": (280, 140),
     "LoadImage": (280, 300),
     "JoinImageWithAlpha": (240, 70),
     "ImageScaleToTotalPixels": (280, 150),
@@ -68,6 +71,7 @@ class Workflow:
     note: str  # Markdown
     columns: Sequence[Sequence[Node]]
     note_from: int = 0  # the first column that the note lies above; those before it get the full height
+    bypassed: Collection[Node] = ()  # each hands on what it gets at its first input
 
     @property
     def name(self) -> str:
@@ -89,16 +93,23 @@ class Input(NamedTuple):
 def api_format(workflow: Workflow, schemas: Json) -> Json:
     """What the canvas must send when Run is pressed."""
     ids = workflow.ids
+
+    def source(link: Link) -> list[object]:
+        if link.source in workflow.bypassed:
+            return source(_inputs(link.source, schemas)[0].value)
+        return [str(ids[link.source]), link.output]
+
     return {
         str(number): {
             "class_type": node.type,
             "inputs": {
-                name: [str(ids[value.source]), value.output] if isinstance(value, Link) else value
+                name: source(value) if isinstance(value, Link) else value
                 for name, _, _, value in _inputs(node, schemas)
                 if value is not None
             },
         }
         for node, number in ids.items()
+        if node not in workflow.bypassed
     }
 
 
@@ -106,6 +117,8 @@ def canvas_format(workflow: Workflow, schemas: Json) -> Json:
     """What a user drops on the canvas. `schemas` is the server's /object_info."""
     ids, (boxes, note_box) = workflow.ids, _boxes(workflow)
     nodes = {node: _node(node, number, boxes[node], schemas) for node, number in ids.items()}
+    for node in workflow.bypassed:
+        nodes[node]["mode"] = BYPASSED
     links: list[list[object]] = []
     for node, entry in nodes.items():
         for slot, socket in enumerate(entry["inputs"]):
@@ -138,7 +151,8 @@ def _boxes(workflow: Workflow) -> tuple[dict[Node, Box], Box]:
     gap = min(WIDEST_GAP, (ROOM[0] - sum(widths)) // last)
     lefts = [sum(widths[:index]) + gap * index for index in range(len(widths))]
     note_width = lefts[last] + widths[last] - lefts[workflow.note_from]
-    note = (lefts[workflow.note_from], 0, note_width, NARROW_NOTE_HEIGHT if workflow.note_from else NOTE_HEIGHT)
+    note_height = NARROW_NOTE_HEIGHT if workflow.note_from else NOTE_HEIGHT + HINT_HEIGHT * len(workflow.bypassed)
+    note = (lefts[workflow.note_from], 0, note_width, note_height)
     boxes = {}
     for index, column in enumerate(workflow.columns):
         y = note[3] + spacing if index >= workflow.note_from else 0

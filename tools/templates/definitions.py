@@ -4,11 +4,21 @@ from dataclasses import dataclass, replace
 
 from .canvas import Link, Node, Workflow
 from .downloads import DOWNLOADS
+from .recipes import recipe_of
 
 PICTURE = "example.png"  # comes with ComfyUI
 # A seed is randomised only after a run, and an edit from the noise that drew its reference comes out haloed.
 EDIT_SEED = 1_000_003
 YOUR_LORA = "your_lora.safetensors"
+MANY_STEPS = 20  # from which a workflow offers EasyCache
+SKIP_STEPS = (
+    "EasyCache is bypassed: select it and press Ctrl+B to skip steps, which is faster and may cost detail. "
+    "A higher reuse_threshold skips more."
+)
+SKIP_NO_STEPS = (
+    "EasyCache is bypassed: Ctrl+B on it skips steps, which is faster and may cost detail. "
+    "Expect no gain from the Dev recipes, which add fresh noise at each step."
+)
 
 
 def _note(*paragraphs: str) -> str:
@@ -33,11 +43,28 @@ class Model:
     def canvas(self) -> Node:
         return Node("EmptyLatentImage", width=self.side, height=self.side)
 
-    def workflow(self, task: str, symbol: str, advice: str, *columns: list[Node]) -> Workflow:
+    def workflow(self, task: str, symbol: str, advice: str, *columns: list[Node], note_from: int = 0) -> Workflow:
         downloads = [DOWNLOADS[name] for name in self.files if name in DOWNLOADS]
         files = ", ".join("[{name}]({url}) in models/{directory}".format(**each) for each in downloads)
         note = _note(advice, files and f"Files: {files}. {self.remark}".strip())
-        return Workflow(self.title, task, symbol, note, columns)
+        return self._with_easycache(Workflow(self.title, task, symbol, note, columns, note_from))
+
+    def _with_easycache(self, workflow: Workflow) -> Workflow:
+        """Bypassed, just before the sampler, if the model's recipe has many steps."""
+        references = sum(name.startswith("images.") for node in workflow.ids for name in node.inputs)
+        recipe = recipe_of(self.title, self.files[0]).for_references(references)
+        if recipe.steps < MANY_STEPS:
+            return workflow
+        (sampler,) = (node for node in workflow.ids if node.type == "QwenBridgeSampler")
+        cache = Node("EasyCache", model=sampler.inputs["model"])
+        sampler.inputs["model"] = cache[0]
+        columns = [list(column) for column in workflow.columns]
+        if workflow.note_from:  # a narrow note is so tall that it leaves no room above the sampler
+            next(column for column in columns if column[0].type == "QwenBridgeLoader").append(cache)
+        else:
+            next(column for column in columns if sampler in column).insert(0, cache)
+        hint = _note(SKIP_NO_STEPS if recipe.noise_clip else SKIP_STEPS)
+        return replace(workflow, note=f"{workflow.note}\n\n{hint}", columns=columns, bypassed=(cache,))
 
 
 DEMO = Model("QwenBridge", ("built-in demo (shapes)",), side=128)
@@ -127,7 +154,7 @@ def _editing(model: Model, task: str, symbol: str, prompt: str, advice: str) -> 
     images = Node("QwenBridgeImages", {"images.image_1": joined[0], **vae}, clip=loader[1])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
     sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
-    columns = [loader, picture, joined], [images], [text], [sampler], _saving(sampler, loader)
+    columns = [loader, picture], [joined, images], [text], [sampler], _saving(sampler, loader)
     return model.workflow(task, symbol, advice, *columns)
 
 
@@ -163,13 +190,13 @@ def layout(model: Model) -> Workflow:
         "in their order: [left, right, top, bottom], as fractions of the result."
     )
     columns = (
-        [first[0], second[0]],
-        [loader, first[1], second[1], boxes],
+        [first[0], second[0], boxes],
+        [loader, first[1], second[1]],
         [images, text],
         [sampler],
         _saving(sampler, loader),
     )
-    return replace(model.workflow("references with layout", "layout", advice, *columns), note_from=3)
+    return model.workflow("references with layout", "layout", advice, *columns, note_from=3)
 
 
 def inpaint(model: Model) -> Workflow:
@@ -225,14 +252,18 @@ def enhance(model: Model) -> Workflow:
     return model.workflow("enhance and generate", "grow", advice, *columns)
 
 
-WORKFLOWS = [
-    demo(),
-    inspect(),
-    *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN)),
-    *map(edit, (HIDREAM_FULL, KLEIN, QWEN)),
-    layout(HIDREAM_FULL),
-    remove_background(QWEN),
-    *map(inpaint, (Z_IMAGE, KLEIN, QWEN)),
-    lora(Z_IMAGE),
-    enhance(Z_IMAGE),
-]
+def all_workflows() -> list[Workflow]:
+    return [
+        demo(),
+        inspect(),
+        *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN)),
+        *map(edit, (HIDREAM_FULL, KLEIN, QWEN)),
+        layout(HIDREAM_FULL),
+        remove_background(QWEN),
+        *map(inpaint, (Z_IMAGE, KLEIN, QWEN)),
+        lora(Z_IMAGE),
+        enhance(Z_IMAGE),
+    ]
+
+
+WORKFLOWS = all_workflows()
