@@ -1,23 +1,31 @@
-"""MLX's peak memory on narrow models: bounded by one block, and flat over runs."""
+"""MLX's peak memory on narrow models: bounded by one block, and flat over runs.
+
+MLX's own peak is a race. The calling thread allocates each result as it queues the operation, and the stream's thread
+frees the inputs once it has run, so the peak grows with the lead of one over the other. These tests therefore read
+memory when the stream is idle, count from the graph, or use a bound that holds even if nothing is freed in between.
+"""
 
 import gc
+import math
 from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from bench import jobs, synthetic
+from bench import graph, jobs, synthetic
 
 from qwenbridge.checkpoints.memory import Plan, weight_bytes, working_bytes
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.encoders.positions import text_positions
 from qwenbridge.engine import text_encoder
+from qwenbridge.engine.memo import arrays_in
 from qwenbridge.engine.runtime import Runtime, to_numpy
 from qwenbridge.families import FAMILIES
 from qwenbridge.loading.loaders import load_text_encoder
 from support import tiny
 
+VIEWS = ("Broadcast", "ExpandDims", "Reshape", "Transpose", "Unflatten")  # which take no memory
 # 64 image tokens each.
 JOBS = {
     job.family: job
@@ -77,7 +85,7 @@ def test_memory_is_flat_over_runs_with_new_prompts(family, tmp_path):
     ("family", "stack"), [("z_image", "depth"), ("flux2_klein", "single_depth"), ("qwen_image_21", "depth")]
 )
 def test_a_step_needs_the_memory_of_one_block_at_any_depth(family, stack, tmp_path, monkeypatch):
-    """Within a block the peak depends on when another thread frees arrays. What is left after each does not."""
+    """`working_bytes` counts a block's arrays as if none were freed early."""
     depth = 16
     job = replace(JOBS[family], architecture=replace(JOBS[family].architecture, **{stack: depth}), references=0)
     model, after_blocks, settle = built(job, tmp_path), [], Runtime.evaluate
@@ -88,11 +96,25 @@ def test_a_step_needs_the_memory_of_one_block_at_any_depth(family, stack, tmp_pa
     assert len(set(after_blocks[-depth + 1 : -1])) == 1  # the last block leaves out the text's rows
 
 
-def test_attention_keeps_scores_but_no_mask(tmp_path):
-    """The CPU's attention holds one table of scores for each head, and a mask to add would be a second."""
-    job = jobs.Job(replace(tiny.QWEN_IMAGE_21, mlp_width=128, depth=1), 1024, 8)
-    model, scores = built(job, tmp_path), 4096 * 4096 * 4
-    assert any(peak(partial(job.step, model)) < 2 * scores for _ in range(3))
+def test_the_cpus_attention_holds_the_scores_of_a_few_queries_at_a_time_and_no_mask(tmp_path, monkeypatch):
+    job, queries, keys = jobs.Job(replace(tiny.QWEN_IMAGE_21, mlp_width=128, depth=1), 1024, 8), 4096, 4096 + 8
+    evaluations, settle = [], Runtime.evaluate
+
+    def noting_scores(runtime, *arrays):
+        made = graph.primitives(list(arrays_in(arrays)))
+        evaluations.append(
+            [each for each in made if len(each.output) > 3 and each.output[-1] == keys and each.name not in VIEWS]
+        )
+        settle(runtime, *arrays)
+
+    with graph.unfused():
+        model = built(job, tmp_path)
+        monkeypatch.setattr(Runtime, "evaluate", noting_scores)
+        job.step(model)
+    # Only what one evaluation makes can exist at once. A mask would be one more array of the scores' shape.
+    rows = [sum(math.prod(each.output[:-1]) for each in made) for made in evaluations]
+    assert sum(rows) == 2 * queries  # the products, and their softmax
+    assert max(rows) == 2 * 128
 
 
 def test_a_streamed_encoder_holds_one_layer_and_no_embedding_table(tmp_path):
