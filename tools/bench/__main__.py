@@ -22,7 +22,7 @@ from comfy_server import comfyui_folder
 from dev_setup import PEERS
 
 from bench.host import Setting, isolated
-from bench.rows import row, table
+from bench.rows import row, summary, table
 
 
 class Group(NamedTuple):
@@ -33,7 +33,7 @@ class Group(NamedTuple):
 
 # Each is a module whose `rows(setting)` measures.
 GROUPS = {
-    "flops": Group("counted FLOPs of whole real-size pictures", needs_mflux=True),
+    "flops": Group("counted FLOPs of whole real-size pictures, at budgets of 11.5 and 27 GB", needs_mflux=True),
     "steps": Group("seconds a step, against mflux", needs_mflux=True),
     "core": Group("seconds a step, against ComfyUI with each of its attentions", only_in_full=True),
     "encoder": Group("prompt to conditioning with Qwen3-4B: time and memory", needs_mflux=True),
@@ -46,6 +46,7 @@ GROUPS = {
     "switch": Group("deciding which loaders of a queued graph move to MLX"),
     "scaling": Group("ten times the prompt, the references and the runs"),
     "generation": Group("the prompt enhancer's tokens a second, against mlx-lm"),
+    "easycache": Group("steps that EasyCache skips against PSNR, on the demo model: a toy's figures"),
 }
 OTHER_NAMES = {"writing": "generation"}  # that scripts may have
 
@@ -119,7 +120,7 @@ def main() -> bool:
     if options.json:
         print(json.dumps({"machine": hardware, "full": options.full, "minutes": minutes, "rows": rows}, indent=2))
     else:
-        print(f"{sum(each['met'] for each in rows)} of {len(rows)} targets met, in {minutes} minutes.")
+        print(f"{summary(rows)}. It took {minutes} minutes.")
     return any("error" in each for each in rows)
 
 

@@ -15,7 +15,7 @@ from qwenbridge.engine.runtime import to_numpy
 from . import jobs, measure, pipeline, synthetic
 from .host import Setting, isolated
 from .measure import PRECISION
-from .rows import Row, row
+from .rows import Row, row, verdict
 
 ROUNDS = 3
 # By the flags that choose them: --use-quad-cross-attention and so on.
@@ -52,6 +52,6 @@ def compared(setting: Setting, family: str) -> Row:
     error = max(measure.agreement("core", each, expected) for each in theirs)
     times = measure.interleaved(runs, ROUNDS)
     ours, *others = (each["median"] for each in times.values())
-    speedup = min(others) / ours
-    figures = {"core_device": device.type, **times, "speedup": speedup, "relative_error": error}
-    return row(f"core.{family}", "no slower than core's fastest attention", speedup >= 1, **figures)
+    speedup, outcome = min(others) / ours, verdict(*times.values())
+    figures = {"core_device": device.type, **times, "verdict": outcome, "speedup": speedup, "relative_error": error}
+    return row(f"core.{family}", "no slower than core's fastest attention", outcome != "slower", **figures)

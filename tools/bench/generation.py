@@ -17,7 +17,7 @@ from qwenbridge.engine.token_sampler import Sampling
 from . import jobs, synthetic
 from .host import Setting
 from .measure import PRECISION, clock
-from .rows import Row, row, spread
+from .rows import Row, row, spread, verdict
 
 ROUNDS = 5
 TOKENS = 32
@@ -67,7 +67,8 @@ def rows(setting: Setting) -> list[Row]:
     figures = {f"{name}_tokens_a_second": spread(samples) for name, samples in rates.items()}
     own, other = (each["median"] for each in figures.values())
     target = f"at least {SHARE} of mlx-lm's tokens a second"
-    return [row("generation.qwen3", target, own >= SHARE * other, layers=decoder.depth, **figures, ratio=own / other)]
+    compared_rates = {**figures, "verdict": verdict(*figures.values(), are_rates=True), "ratio": own / other}
+    return [row("generation.qwen3", target, own >= SHARE * other, layers=decoder.depth, **compared_rates)]
 
 
 def _rate(tokens: Iterator[int]) -> float:

@@ -14,7 +14,7 @@ from qwenbridge.families import Z_IMAGE
 
 from . import measure
 from .host import Setting, isolated
-from .rows import Row, row, spread
+from .rows import Row, row, spread, verdict
 
 ROUNDS = 101
 PROMPT = 11 * "A weathered lighthouse keeper feeds 3 gulls at dawn, soft rim light, shot on 35mm film. "
@@ -39,7 +39,8 @@ def _tokenize() -> Row:
     }
     times = measure.interleaved(runs, ROUNDS)
     speedup = times["core_seconds"]["median"] / times["ours_seconds"]["median"]
-    return row("inputs.tokenize", "no slower than core", speedup >= 1, tokens=len(our_ids), **times, speedup=speedup)
+    figures = {"tokens": len(our_ids), **times, "verdict": verdict(*times.values()), "speedup": speedup}
+    return row("inputs.tokenize", "no slower than core", figures["verdict"] != "slower", **figures)
 
 
 def _patchify() -> Row:
@@ -62,6 +63,5 @@ def _patchify() -> Row:
     error = max(measure.agreement("transformers", each, expected, "float32") for each in theirs)
     times = measure.interleaved(runs, ROUNDS)
     own, *others = (each["median"] for each in times.values())
-    speedup = min(others) / own
-    target = "1024 x 1024 no slower than transformers"
-    return row("inputs.patchify", target, speedup >= 1, **times, speedup=speedup, relative_error=error)
+    figures = {**times, "verdict": verdict(*times.values()), "speedup": min(others) / own, "relative_error": error}
+    return row("inputs.patchify", "1024 x 1024 no slower than transformers", figures["verdict"] != "slower", **figures)

@@ -54,7 +54,7 @@ def z_image(setting: Setting, name: str, bits: str) -> Row:
 
 @torch.inference_mode()
 def qwen_image_21(setting: Setting) -> Row:
-    """A picture and then a second prompt, of one token each, so that the peak is the weights' alone."""
+    """A picture and then a second prompt, of one token each. The peak is the weights': a real picture adds its work."""
     measure.set_budget(measure.SMALL_MAC_GB)
     job = jobs.Job(jobs.QWEN_IMAGE_21.architecture, side=16)
     paths = (
@@ -71,5 +71,6 @@ def qwen_image_21(setting: Setting) -> Row:
 
     peak = measure.mlx_peak(run)
     files = sum(path.stat().st_size for path in paths) / measure.GIGA
-    target = f"under {QWEN_LIMIT_GB} GB at any one time"
-    return row("loading.qwen_image_21_int8", target, peak < QWEN_LIMIT_GB, peak_gb=peak, files_gb=files)
+    target = f"under {QWEN_LIMIT_GB} GB at any one time, for a picture of only {job.side} x {job.side}"
+    figures = {"side_pixels": job.side, "budget_gb": measure.SMALL_MAC_GB, "peak_gb": peak, "files_gb": files}
+    return row(f"loading.qwen_image_21_int8_{job.side}x{job.side}", target, peak < QWEN_LIMIT_GB, **figures)

@@ -4,8 +4,10 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -21,18 +23,24 @@ GIGA = 1e9
 SMALL_MAC_GB = 11.5  # about what Metal advises on a Mac with 16 GB
 
 
-def seconds(run: Callable[[], Any]) -> float:
+def seconds(run: Callable[[], Any], clock: Callable[[], float] = clock) -> float:
     start = clock()
     run()
     return clock() - start
 
 
-def interleaved(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, dict[str, float]]:
+def interleaved(
+    runs: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    clock: Callable[[], float] = clock,
+    before_each: Callable[[], None] = lambda: None,
+) -> dict[str, dict[str, float]]:
     """Seconds for each of `runs`, which are warm already. They take turns, and swap places each round."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(rounds):
         for name in reversed(list(runs)) if number % 2 else runs:
-            samples[name].append(seconds(runs[name]))
+            before_each()
+            samples[name].append(seconds(runs[name], clock))
     return {name: spread(times) for name, times in samples.items()}
 
 
@@ -62,3 +70,11 @@ def process_peak() -> float:
 def set_budget(gigabytes: float) -> None:
     """What the pack keeps in memory depends on the room it has, so rows about memory fix that."""
     os.environ["QWENBRIDGE_MEMORY_GB"] = str(gigabytes)
+
+
+@contextmanager
+def budget_of(gigabytes: float) -> Iterator[None]:
+    """The same for a while. It may be more than this machine has, for work that takes less than it is allowed."""
+    with mock.patch.dict(os.environ), mock.patch("qwenbridge.bridge.machine.physical_memory", lambda: sys.maxsize):
+        set_budget(gigabytes)
+        yield

@@ -1,4 +1,4 @@
-"""What a step costs outside the engine, at a 1024 x 1024 latent. Only sizes matter, so the models are narrow."""
+"""What a step costs outside the engine, at each family's usual size. Only sizes matter, so the models are narrow."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,9 @@ LIMIT_MS = 10
 NARROW = {
     job.family: job
     for job in (
-        jobs.Job(HiDreamO1(Decoder(128, 128, depth=2, heads=1, key_heads=1), tower=None, bottleneck=32)),
+        jobs.Job(
+            HiDreamO1(Decoder(128, 128, depth=2, heads=1, key_heads=1), tower=None, bottleneck=32), jobs.HIDREAM_O1.side
+        ),
         jobs.Job(ZImage(128, 128, depth=1, refiner_depth=1)),
         replace(jobs.KLEIN_4B, architecture=Flux2Klein(128, 384, double_depth=1, single_depth=1)),
         jobs.Job(QwenImage21(128, 384, depth=1)),
@@ -44,12 +46,13 @@ def _of_family(setting: Setting, family: str) -> Row:
     model, conditioning = pipeline.loaded(setting, job)
     engine: Spans = []
     bridge: Spans = []
-    with _timing(job.model_class, "__call__", engine, mx.eval), _timing(MlxDenoiser, "forward", bridge):
+    with _timing(job.model_class, "together", engine, mx.eval), _timing(MlxDenoiser, "forward", bridge):
         pipeline.draw(job, model, conditioning, STEPS)
     inside = [1000 * ((b[1] - b[0]) - (e[1] - e[0])) for b, e in zip(bridge, engine, strict=True)]
     between = [1000 * (following[0] - step[1]) for step, following in pairwise(engine)]
     figures = {"bridge_ms": spread(inside[1:]), "with_the_sampler_ms": spread(between)}
-    return row(f"overhead.{family}", f"under {LIMIT_MS} ms", figures["bridge_ms"]["median"] < LIMIT_MS, **figures)
+    met = figures["bridge_ms"]["median"] < LIMIT_MS
+    return row(f"overhead.{family}", f"under {LIMIT_MS} ms", met, side_pixels=job.side, **figures)
 
 
 def _timing(owner: type, name: str, spans: Spans, finish: Callable[[Any], Any] = lambda _: None) -> Any:

@@ -1,8 +1,9 @@
 """The whole real-size pictures whose FLOPs are counted."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -14,8 +15,11 @@ from qwenbridge.models import all_recipes
 
 from . import graph, jobs
 from .jobs import Job
+from .measure import SMALL_MAC_GB
+from .official import FILES, OfficialFile
 
 TERA = 1e12
+BUDGETS_GB = (SMALL_MAC_GB, 27.0)  # about those of Macs with 16 and 36 GB
 PROMPT = jobs.prompt_of(116)  # about 128 tokens with any family's template
 VISION_GRID = (1, 64, 64)  # patches of a 1024 x 1024 reference
 
@@ -25,9 +29,15 @@ class Picture:
     name: str
     recipe: str
     job: Job
-    encoder: TextEncoder | None
-    saving: float = 0  # the share of the peer's FLOPs that ours must stay under them
+    file: OfficialFile
+    encoder_file: OfficialFile | None
+    # For each budget that has a target, the share of the peer's FLOPs that ours must stay under them.
+    savings: Mapping[float, float] = field(default_factory=dict)
     second_seed: bool = False
+
+    @property
+    def encoder(self) -> TextEncoder | None:
+        return cast(TextEncoder, self.encoder_file.architecture) if self.encoder_file else None
 
     @property
     def steps(self) -> int:
@@ -61,13 +71,26 @@ class Picture:
         return (opening + (self.steps - 1) * (graph.flops(first + second) - opening)) / TERA
 
 
+def _picture(name: str, recipe: str, job: Job, file: str, encoder: str | None, **more: Any) -> Picture:
+    return Picture(name, recipe, job, FILES[file], FILES[encoder] if encoder else None, **more)
+
+
+# The files are those of the workflows, or of ComfyUI's template for klein KV. A family's variants have one size.
+_Z_IMAGE = jobs.Z_IMAGE, "z_image_turbo_bf16", "qwen_3_4b"
+_KLEIN = jobs.KLEIN_4B, "flux-2-klein-4b", "qwen_3_4b"
+_KLEIN_KV = jobs.KLEIN_9B_KV_EDIT, "flux-2-klein-9b-fp8", "qwen_3_8b_fp8mixed"
+_QWEN_FILES = "qwen_image_2.1_int8_convrot", "qwen3vl_8b_int8_convrot"
+_NO_MORE = dict.fromkeys(BUDGETS_GB, 0.0)
+# At the smaller budget Qwen-Image 2.1 has no room to keep its work on a reference for the next seed.
+_KLEIN_SEED: dict[str, Any] = {"second_seed": True, "savings": dict.fromkeys(BUDGETS_GB, 0.1)}
+_QWEN_SEED: dict[str, Any] = {"second_seed": True, "savings": {max(BUDGETS_GB): 0.1}}
 PICTURES = (
-    Picture("hidream_o1", "hidream_o1_full", jobs.HIDREAM_O1, None),
-    Picture("z_image_turbo", "z_image_turbo", jobs.Z_IMAGE, jobs.QWEN3_4B),
-    Picture("z_image_cfg", "z_image_base", jobs.Z_IMAGE, jobs.QWEN3_4B, saving=0.03),
-    Picture("klein_4b", "flux2_klein_distilled", jobs.KLEIN_4B, jobs.QWEN3_4B),
-    Picture("klein_4b_cfg", "flux2_klein_base", jobs.KLEIN_4B, jobs.QWEN3_4B),
-    Picture("klein_kv_second_seed", "flux2_klein_kv", jobs.KLEIN_9B_KV_EDIT, jobs.QWEN3_8B, 0.1, second_seed=True),
-    Picture("qwen_image_21", "qwen_image_21", jobs.QWEN_IMAGE_21, jobs.QWEN3_VL_8B),
-    Picture("qwen_turbo_second_seed", "qwen_image_21_turbo", jobs.QWEN_IMAGE_21_EDIT, jobs.QWEN3_VL_8B, 0.1, True),
+    _picture("hidream_o1", "hidream_o1_full", jobs.HIDREAM_O1, "hidream_o1_image_bf16", None, savings=_NO_MORE),
+    _picture("z_image_turbo", "z_image_turbo", *_Z_IMAGE),
+    _picture("z_image_cfg", "z_image_base", *_Z_IMAGE, savings=dict.fromkeys(BUDGETS_GB, 0.03)),
+    _picture("klein_4b", "flux2_klein_distilled", *_KLEIN),
+    _picture("klein_4b_cfg", "flux2_klein_base", *_KLEIN, savings=_NO_MORE),
+    _picture("klein_kv_second_seed", "flux2_klein_kv", *_KLEIN_KV, **_KLEIN_SEED),
+    _picture("qwen_image_21", "qwen_image_21", jobs.QWEN_IMAGE_21, *_QWEN_FILES),
+    _picture("qwen_turbo_second_seed", "qwen_image_21_turbo", jobs.QWEN_IMAGE_21_EDIT, *_QWEN_FILES, **_QWEN_SEED),
 )

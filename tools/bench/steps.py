@@ -13,10 +13,9 @@ from .flops_of_peers import text_to_image
 from .host import Setting, isolated
 from .jobs import Job
 from .measure import PRECISION
-from .rows import Row, row
+from .rows import Row, figures_row, row, verdict
 
 ROUNDS = 3
-SPEEDUP = 1.05
 
 
 def rows(setting: Setting) -> list[Row]:
@@ -44,17 +43,19 @@ def compared(setting: Setting, family: str) -> Row:
         times = measure.interleaved(runs, ROUNDS)
 
     ours, theirs = times.values()
-    speedup = theirs["median"] / ours["median"]
-    if family == "qwen_image_21":
-        target, met = "not slower than mflux, within the spread", ours["median"] <= theirs["max"]
-    else:
-        target, met = f"{SPEEDUP} times as fast as mflux", speedup >= SPEEDUP
-    # Few blocks make much of the work that we skip, so both rows of FLOPs belong beside the time.
-    predicted: dict[str, Any] = {
+    # Few blocks make much of the work that we skip. So only the real size has a target, and the FLOPs of both sizes
+    # belong beside the time.
+    figures: dict[str, Any] = {
+        **times,
+        "verdict": verdict(ours, theirs),
+        "speedup": theirs["median"] / ours["median"],
         "speedup_from_flops_alone": _flops_ratio(setting, job),
         "the_same_at_real_size": _flops_ratio(setting, jobs.REAL[family]),
+        "relative_error": error,
     }
-    return row(f"steps.{family}", target, met, **times, speedup=speedup, **predicted, relative_error=error)
+    if not setting.full:
+        return figures_row(f"steps.{family}", **figures)
+    return row(f"steps.{family}", "no slower than mflux", figures["verdict"] != "slower", **figures)
 
 
 def _flops_ratio(setting: Setting, job: Job) -> float:

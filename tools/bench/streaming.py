@@ -29,7 +29,7 @@ from qwenbridge.models.z_image.tensors import ZImage
 
 from . import jobs, measure, official, pipeline, synthetic
 from .host import Setting, isolated, side_by_side
-from .rows import Row, row, spread
+from .rows import Row, row, spread, verdict
 
 SMALLEST_BUDGET_GB = official.BUDGETS[8]
 SLOWDOWN = 1.15
@@ -106,7 +106,8 @@ def steps(setting: Setting) -> list[Row]:
             is_same &= np.array_equal(velocities[0], velocities[1])
         resident_seconds, streamed_seconds = map(spread, times)
         ratio = streamed_seconds["median"] / resident_seconds["median"]
-        figures = {"resident_seconds": resident_seconds, "streamed_seconds": streamed_seconds}
+        figures: dict[str, Any] = {"resident_seconds": resident_seconds, "streamed_seconds": streamed_seconds}
+        figures["verdict_on_streaming"] = verdict(streamed_seconds, resident_seconds)
         target = f"the same velocity, in at most {SLOWDOWN} times the time where computing takes as long as reading"
         met = is_same and ratio <= SLOWDOWN
         measured.append(row(f"streaming.step_{side}", target, met, **figures, ratio=ratio, reading_seconds=reading))
