@@ -81,7 +81,7 @@ class Matrix:
         if self.rotation not in x.rotated:
             x.rotated[self.rotation] = rotate(x.values, self.rotation)
         inputs = x.rotated[self.rotation]
-        product = _after_dequantizing(values) if dequantizes and isinstance(values, Packed) else values.multiply
+        product = after_dequantizing(values) if dequantizes and isinstance(values, Packed) else values.multiply
         runs = runs_within_a_call(len(x), 2 * math.prod(self.shape))
         y = product(inputs) if len(runs) == 1 else mx.concatenate([product(inputs[run]) for run in runs])
         if not isinstance(values, Packed):
@@ -116,7 +116,9 @@ class Matrix:
         return Matrix(values.of_columns(start, end), (self.shape[0], end - start), self.rotation, input_scale)
 
 
-def _after_dequantizing(packed: Packed) -> Callable[[mx.array], mx.array]:
+def after_dequantizing(packed: Packed) -> Callable[[mx.array], mx.array]:
+    """What `packed.multiply` gives, as dense products with a strip of the weight at a time."""
+
     def product(x: mx.array) -> mx.array:
         dtype = mx.float32 if mx.default_device() == mx.cpu else x.dtype  # the only type with a fast product there
         parts = {"weight": packed.codes, "scales": packed.scales}

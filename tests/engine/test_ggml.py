@@ -11,7 +11,7 @@ from qwenbridge.checkpoints import memory
 from qwenbridge.checkpoints.formats import GGUF_FORMATS
 from qwenbridge.checkpoints.qwen import Decoder, TextEncoder, Tower
 from qwenbridge.engine import matrix
-from qwenbridge.engine.formats import Packed
+from qwenbridge.engine.packed import Packed
 from qwenbridge.engine.runtime import to_numpy
 from support import gguf_files, tiny
 from support.compare import relative_error

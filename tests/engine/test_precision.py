@@ -6,7 +6,7 @@ import torch
 from qwenbridge.engine.runtime import to_numpy
 from qwenbridge.engine.step import Step
 from qwenbridge.models.z_image import denoiser as z_image
-from support import oracles, tiny
+from support import oracles, quantised, tiny
 from support.compare import relative_error
 from support.engine import DENOISERS, noise, open_weights, step
 
@@ -19,6 +19,21 @@ def test_a_step_in_16_bits_is_near_float32(tmp_path, family):
     # Ten times the rounding of one number, which is 2 ** -11 and 2 ** -8.
     assert 0 < relative_error(half, exact) < 10 * 2**-11
     assert 0 < relative_error(brain, exact) < 10 * 2**-8
+
+
+@pytest.mark.parametrize("family", DENOISERS)
+@pytest.mark.parametrize("chosen", ["bf16", "fp8", "int8_convrot", "nvfp4"])
+def test_float16_is_right_where_values_and_the_mlp_pass_its_range(tmp_path, family, chosen):
+    architecture, build = DENOISERS[family]
+    # Every product after a norm grows 300 times, and so SwiGLU's result 90,000 times.
+    after_norm = ("qkv", "v_proj", "to_v", "gate_proj", "up_proj", "gate_up", "w1", "w3", "_mlp.0", "linear1")
+    tensors = {
+        name: tensor * (300 if name.removesuffix(".weight").endswith(after_norm) and "embedder" not in name else 1)
+        for name, tensor in tiny.weights(architecture).items()
+    }
+    quantised.save(tensors, path := tmp_path / "model.safetensors", [chosen])
+    exact, half = (step(family, build(open_weights(path, each))) for each in ("float32", "float16"))
+    assert relative_error(half, exact) < 10 * 2**-11
 
 
 @pytest.mark.parametrize("quantize", ["none", "8bit"])

@@ -1,8 +1,10 @@
 """Words from a connected CLIP: the pack's on both engines, and core's own."""
 
 import gc
+import re
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import comfy.sd
 import mlx.core as mx
@@ -15,16 +17,19 @@ from comfy_extras.nodes_textgen import TextGenerate
 from transformers import Qwen2VLImageProcessor
 
 from qwenbridge import notices
+from qwenbridge.bridge.on_mlx.generation import stream_tokens
 from qwenbridge.checkpoints import memory_plan
 from qwenbridge.checkpoints.memory_plan import Job
 from qwenbridge.encoders.passthrough import passthrough_clip
 from qwenbridge.encoders.vocabulary import qwen_vocabulary
+from qwenbridge.engine.matrix import Encoded
+from qwenbridge.engine.token_sampler import Sampling
 from qwenbridge.enhancer.from_clip import clip_chat
 from qwenbridge.errors import QwenBridgeError
 from qwenbridge.families import HIDREAM_O1, IMAGE_PAD_ID, QWEN_IMAGE_21, Z_IMAGE
 from qwenbridge.loading.loaders import load_text_encoder
 from qwenbridge.nodes.enhance import Enhance
-from support import oracles, tiny
+from support import calls, gguf_files, oracles, tiny
 from support.chat_models import DIALECTS, NODE_INPUTS, REQUEST, greedy, recite, tiny_tokenizer, written
 
 QWEN3 = replace(tiny.QWEN3, decoder=replace(tiny.QWEN3.decoder, depth=3), has_head=True)
@@ -247,3 +252,30 @@ def test_layers_that_do_not_fit_are_read_for_each_token_and_the_words_are_the_sa
     with notices.collect() as shown:
         assert written(partial(clip_chat, load("head"))) == expected
     assert "Each new token reads from the disk, which is slow. To keep it all in memory" in " ".join(shown)
+
+
+@pytest.mark.parametrize("name", ["tied", "head"])
+def test_a_format_that_is_decoded_for_each_product_is_converted_once_if_it_fits(monkeypatch, models, name):
+    architecture = replace(ENCODERS[name], decoder=replace(QWEN3.decoder, width=256, mlp_width=256, vocabulary=512))
+    tensors, path = weights(architecture), models / "text_encoders" / "writers" / f"{name}.gguf"
+    path.parent.mkdir(exist_ok=True)
+    types = dict(zip((key for key, each in tensors.items() if each.ndim == 2), cycle(["Q6_K", "IQ4_XS", "Q4_K"])))
+    twin = gguf_files.write_decoder(path, architecture, tensors, types)
+    expected = greedy(oracles.transformers_qwen3(architecture, twin), [5, 6, 7], 4)
+    encoder = load_text_encoder(f"writers/{path.name}", Z_IMAGE, "mlx", "none", "float32")
+    encoder.load_model()
+    decoded, multiply = [], Encoded.multiply
+    monkeypatch.setattr(Encoded, "multiply", lambda own, x: decoded.append(None) or multiply(own, x))
+
+    def generate():
+        tokens = []
+        stream_tokens(encoder.cond_stage_model, [5, 6, 7], 4, Sampling(), tokens.append)
+        assert tokens == expected
+
+    assert "the layers in IQ4_XS, Q6_K are converted once" in calls.shown(generate)
+    assert not decoded
+    need = Job.need
+    monkeypatch.setattr(Job, "need", lambda job, plan, work: need(job, plan, work) + 10**12 * bool(plan.widened))
+    assert re.search("decodes the layers in IQ4_XS, Q6_K again.*set quantize to 4bit", calls.warned(generate))
+    assert decoded
+    path.unlink()

@@ -1,6 +1,5 @@
 """The work in a real-size step, counted from the engine's own lazy graph with nothing run."""
 
-from collections import Counter
 from dataclasses import replace
 
 import mlx.core as mx

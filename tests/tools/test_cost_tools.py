@@ -1,7 +1,5 @@
 """The benchmark's own parts: its made-up files, its check of peers, its command, and the engine's fused kernels."""
 
-import io
-import re
 import subprocess
 import sys
 
@@ -12,8 +10,6 @@ from bench import jobs, measure, rows, synthetic
 from comfy_server import REPOSITORY
 from safetensors.torch import load_file
 
-from qwenbridge.engine import layers
-from qwenbridge.engine.rope import Rope
 from qwenbridge.engine.runtime import to_numpy
 from qwenbridge.models import open_checkpoint
 from qwenbridge.models.qwen_image_21.tensors import QwenImage21

@@ -34,6 +34,8 @@ class Group(NamedTuple):
 # Each is a module whose `rows(setting)` measures.
 GROUPS = {
     "flops": Group("counted FLOPs of whole real-size pictures, at budgets of 11.5 and 27 GB", needs_mflux=True),
+    "traffic": Group("counted bytes that a real-size step moves outside products and attention", needs_mflux=True),
+    "routes": Group("seconds for a quantised product, fused and after dequantising"),
     "steps": Group("seconds a step, against mflux", needs_mflux=True),
     "core": Group("seconds a step, against ComfyUI with each of its attentions", only_in_full=True),
     "encoder": Group("prompt to conditioning with Qwen3-4B: time and memory", needs_mflux=True),

@@ -83,6 +83,7 @@ def as_on_metal() -> Iterator[None]:
         (mx.fast, "layer_norm", _norm),
         (mx.fast, "rope", lambda x, *_, **__: one_kernel("rope", [x], x.shape, x.dtype)),
         (mx.fast, "scaled_dot_product_attention", _attention),
+        (mx, "from_fp8", lambda x, dtype: one_kernel("from_fp8", [x], x.shape, dtype)),
         (mx, "contiguous", lambda x: one_kernel("contiguous", [x], x.shape, x.dtype)),
     ]
     for module in [each for name, each in sys.modules.items() if name.startswith(("qwenbridge.", "mflux."))]:

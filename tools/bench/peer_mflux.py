@@ -24,7 +24,6 @@ from mflux.models.z_image.model.z_image_text_encoder.text_encoder import TextEnc
 from mflux.models.z_image.model.z_image_transformer.transformer import ZImageTransformer
 from mflux.models.z_image.variants.z_image import ZImage
 from mflux.models.z_image.weights.z_image_weight_mapping import ZImageWeightMapping
-from mlx.utils import tree_flatten
 from transformers import PreTrainedTokenizerFast
 
 from qwenbridge.checkpoints.architecture import HEAD_WIDTH, other_names_of, translate
@@ -87,10 +86,6 @@ def quantised(module: nn.Module, bits: int) -> nn.Module:
 
     nn.quantize(module, bits=bits, class_predicate=is_quantised)
     return module
-
-
-def weight_bytes(module: nn.Module) -> int:
-    return sum(array.nbytes for array in dict(tree_flatten(module.parameters())).values())
 
 
 @contextmanager

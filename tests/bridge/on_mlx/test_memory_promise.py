@@ -111,7 +111,8 @@ def test_the_block_in_use_and_the_one_being_read_are_both_counted(deep_files):
     module = calls.load(deep_files("qwen_image_21")).model.module
     job, plan = module.job, module.job.all_streamed(module.plan)
     block = job.streamed_bytes(plan) // len(job.blocks)
-    assert job.need(plan, Work(passing=10**9)) == job.weight_bytes(plan) + 2 * block + 10**9
+    norms = 2 * 128 * 4  # which are copied out of the buffers, where the matrices stay
+    assert job.need(plan, Work(passing=10**9)) == job.weight_bytes(plan) + 2 * block + norms + 10**9
 
 
 class TorchPeak(TorchDispatchMode):
