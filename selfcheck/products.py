@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.formats import COMFYUI_FORMATS, FRAME_PAIR, GGUF_FORMATS, MLX_AFFINE, MLX_FLOATS, Format
-from ..checkpoints.memory import QUANTIZE_BITS, STRIP_WEIGHTS
+from ..checkpoints.memory import QUANTIZE_BITS, STRIP_WEIGHTS, Plan
 from ..engine.runtime import to_numpy
 from ..engine.step import Floats
 from .case import Case, Comparison, Results, Workspace
@@ -24,8 +24,11 @@ from .seeded_formats import matrix_tensors
 #   or their NAX forms from the M5 on. The last tile of rows is not full.
 Sizes = Mapping[tuple[int, int], tuple[int, ...]]
 _SIZES: Sizes = {(128, 1024): (1, 5, 41), (128, 256): (2051,)}
+_FEW_ROWS: Sizes = {(128, 1024): (1, 41)}
 # gemv has another shape from 4096 outputs on, and an Ultra has other tiles from 2 ** 20 results on.
 _LARGE: Sizes = {(4096, 128): (1, 259)}
+
+_AS_STORED = Plan()
 
 # Of normal weights, a group of 64 spans about 4.7 deviations. Rounding to a step is off by 12 ** -0.5 of it.
 _LOSS_AT_ONE_STEP = 4.7 / 12**0.5
@@ -36,16 +39,24 @@ def cases() -> Iterator[Case]:
     forms = (*COMFYUI_FORMATS.values(), *GGUF_FORMATS.values(), *MLX_AFFINE.values(), *MLX_FLOATS.values(), FRAME_PAIR)
     for form in forms:
         yield Case(form.name, partial(_seeded, form))
+    for form in forms:
+        if form.affine_bits and not form.packing:
+            yield Case(f"{form.name} (to generate)", partial(_seeded, form, sizes=_FEW_ROWS, is_widened=True))
     yield Case("int8_tensorwise (rotated)", partial(_seeded, COMFYUI_FORMATS["int8_tensorwise"], is_rotated=True))
     yield Case(f"{plain.name} (large)", partial(_seeded, plain, sizes=_LARGE))
     for choice, bits in QUANTIZE_BITS.items():
         if bits:  # its kernels for many rows are those of MLX's own format above
-            prepare = partial(_seeded, plain, sizes={(128, 1024): (1, 41)}, quantize=choice)
+            prepare = partial(_seeded, plain, sizes=_FEW_ROWS, quantize=choice)
             yield Case(f"quantize={choice}", prepare, loss=_LOSS_AT_ONE_STEP / (2**bits - 1))
 
 
 def _seeded(
-    form: Format, workspace: Workspace, sizes: Sizes = _SIZES, is_rotated: bool = False, quantize: str = "none"
+    form: Format,
+    workspace: Workspace,
+    sizes: Sizes = _SIZES,
+    is_rotated: bool = False,
+    quantize: str = "none",
+    is_widened: bool = False,
 ) -> Comparison:
     modules = {f"layers.0.{number}": size for number, size in enumerate(sizes)}
     tensors = {
@@ -56,11 +67,12 @@ def _seeded(
     is_described = form.name in COMFYUI_FORMATS and not form.is_dense
     described = {module: {"format": form.name, "convrot": is_rotated} for module in modules if is_described}
     checkpoint = written(tensors, [f"{module}.weight" for module in modules], workspace.folder, described=described)
-    return products(checkpoint, {module: sizes[size] for module, size in modules.items()}, workspace, quantize)
+    plan = Plan(quantize=quantize, widened=frozenset(checkpoint.tensors if is_widened else ()))
+    return products(checkpoint, {module: sizes[size] for module, size in modules.items()}, workspace, plan)
 
 
 def products(
-    checkpoint: Checkpoint[Any], rows: Mapping[str, Sequence[int]], workspace: Workspace, quantize: str = "none"
+    checkpoint: Checkpoint[Any], rows: Mapping[str, Sequence[int]], workspace: Workspace, plan: Plan = _AS_STORED
 ) -> Comparison:
     """`rows` gives, for each module, the lengths of the inputs to multiply it with. Biases are left out."""
     matrices = {name: checkpoint.tensors[name] for name in (f"{module}.weight" for module in rows)}
@@ -74,7 +86,10 @@ def products(
         expected += np.split(y, ends)
 
     def compute(precision: str) -> Results:
-        weights, found = workspace.weights(checkpoint, precision, quantize).streamed(), []
+        weights, found = (
+            replace(workspace.weights(checkpoint, precision), plan=replace(plan, precision=precision)).streamed(),
+            [],
+        )
         for module, xs in inputs.items():
             linear = weights.linear(module)
             found += [to_numpy(linear(weights.runtime.array(x))) for x in xs]

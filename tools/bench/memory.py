@@ -110,7 +110,7 @@ def _mflux(setting: Setting, bits: int) -> Any:
 def save_for_mflux(setting: Setting, bits: int) -> None:
     """Quantised beforehand, as mflux advises, so that it never holds the wide weights."""
     model = _mflux(setting, bits)
-    for _, array in tree_flatten(model.parameters()):
+    for array in dict(tree_flatten(model.parameters())).values():
         mx.eval(array)
     model.save_weights(str(_saved(setting)))
 

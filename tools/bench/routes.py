@@ -38,7 +38,8 @@ def rows(setting: Setting) -> list[Row]:
 def _compared(name: str, layer: Linear, count: int, fastest: Plan) -> Row:
     x = layer.runtime.array(jobs.noise(count, 3840))
     layers = {"fused": layer, "dequantized": replace(layer, dequantize_from=0)}
-    error = measure.agreement("dequantising first", *(to_numpy(each(x)) for each in layers.values()), "bfloat16")
+    fused, dequantized = (to_numpy(each(x)) for each in layers.values())
+    error = measure.agreement("dequantising first", dequantized, fused, "bfloat16")
 
     def product(each: Linear) -> None:
         mx.eval(each(x))
