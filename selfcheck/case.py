@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ IN_A_LAYER, IN_A_MODEL = 16, 160
 _RUN = 128  # numbers that are judged together: enough to average their roundings, and few enough to show one bad row
 
 Results = Sequence[Floats]
+AS_STORED = Plan()
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Workspace:
     def runtime(self, precision: str) -> Runtime:
         return Runtime(precision, self.poll)
 
-    def weights(self, checkpoint: Checkpoint[Any], precision: str, quantize: str = "none") -> Weights:
-        return Weights(checkpoint, Plan(precision, quantize), self.runtime(precision))
+    def weights(self, checkpoint: Checkpoint[Any], precision: str, plan: Plan = AS_STORED) -> Weights:
+        return Weights(checkpoint, replace(plan, precision=precision), self.runtime(precision))
 
 
 class Comparison(NamedTuple):

@@ -12,7 +12,7 @@ from ..checkpoints.formats import COMFYUI_FORMATS, FRAME_PAIR, GGUF_FORMATS, MLX
 from ..checkpoints.memory import QUANTIZE_BITS, STRIP_WEIGHTS, Plan
 from ..engine.runtime import to_numpy
 from ..engine.step import Floats
-from .case import Case, Comparison, Results, Workspace
+from .case import AS_STORED, Case, Comparison, Results, Workspace
 from .seeded import noise, written
 from .seeded_formats import matrix_tensors
 
@@ -27,8 +27,6 @@ _SIZES: Sizes = {(128, 1024): (1, 5, 41), (128, 256): (2051,)}
 _FEW_ROWS: Sizes = {(128, 1024): (1, 41)}
 # gemv has another shape from 4096 outputs on, and an Ultra has other tiles from 2 ** 20 results on.
 _LARGE: Sizes = {(4096, 128): (1, 259)}
-
-_AS_STORED = Plan()
 
 # Of normal weights, a group of 64 spans about 4.7 deviations. Rounding to a step is off by 12 ** -0.5 of it.
 _LOSS_AT_ONE_STEP = 4.7 / 12**0.5
@@ -72,7 +70,7 @@ def _seeded(
 
 
 def products(
-    checkpoint: Checkpoint[Any], rows: Mapping[str, Sequence[int]], workspace: Workspace, plan: Plan = _AS_STORED
+    checkpoint: Checkpoint[Any], rows: Mapping[str, Sequence[int]], workspace: Workspace, plan: Plan = AS_STORED
 ) -> Comparison:
     """`rows` gives, for each module, the lengths of the inputs to multiply it with. Biases are left out."""
     matrices = {name: checkpoint.tensors[name] for name in (f"{module}.weight" for module in rows)}
@@ -86,10 +84,7 @@ def products(
         expected += np.split(y, ends)
 
     def compute(precision: str) -> Results:
-        weights, found = (
-            replace(workspace.weights(checkpoint, precision), plan=replace(plan, precision=precision)).streamed(),
-            [],
-        )
+        weights, found = workspace.weights(checkpoint, precision, plan).streamed(), []
         for module, xs in inputs.items():
             linear = weights.linear(module)
             found += [to_numpy(linear(weights.runtime.array(x))) for x in xs]

@@ -113,8 +113,8 @@ def in_16_bits(y, *_):
         (mx.fast, "rope", lambda y, x, *_: x, "RoPE, one token"),
         (
             adapters.LoadedBranch,
-            "add_to",
-            lambda y, branch, before, x: before if branch.kronecker else y,
+            "multiply",
+            lambda y, branch, x: 0 * y if branch.kronecker else y,
             "LoRA and LoKr",
         ),
     ],
