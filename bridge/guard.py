@@ -87,6 +87,11 @@ def _guarded_run(
     if denoise_mask is not None:
         _mention_empty_masks(family, denoise_mask)
 
+    # These are the run's own copy of the options, so the model's stay as they are.
+    wrappers = guider.model_options["transformer_options"].get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {})
+    if "easycache" in wrappers:
+        wrappers["easycache"] = [_on_a_copy, *wrappers["easycache"]]
+
     host.forget_prompts(guider.model_patcher.model)  # a LoRA may have changed the weights since
     try:
         with watching_negative(guider, family):
@@ -96,6 +101,14 @@ def _guarded_run(
     if not result.isfinite().all():
         refuse_non_finite("during sampling")
     return result
+
+
+def _on_a_copy(executor: WrapperExecutor, x: torch.Tensor, *args: Any, **named: Any) -> Any:
+    """EasyCache writes a skipped step's result into its input, from which ComfyUI then subtracts that result.
+
+    A 16-bit model is safe, since its input is a cast. One that takes float32, as all on MLX do, would draw noise.
+    """
+    return executor(x.clone(), *args, **named)
 
 
 def _check_latent(family: Family, latent: torch.Tensor) -> None:

@@ -1,7 +1,6 @@
 """One run of a recipe through ComfyUI's own guider, so that masks, previews and cancel are KSampler's."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import comfy.model_base
 import comfy.sample
@@ -10,7 +9,6 @@ import comfy.utils
 import latent_preview
 import torch
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..encoders.conditioning import Conditioning
 from ..encoders.prepared import CONDITIONING_KEY
@@ -98,17 +96,7 @@ def _prepared(model: ModelPatcher, recipe: Recipe) -> ModelPatcher:
     if recipe.noise_scale is not None:
         sampling.set_noise_scale(recipe.noise_scale)
     model.add_object_patch("model_sampling", sampling)
-    if easycache := model.get_wrappers(WrappersMP.DIFFUSION_MODEL, "easycache"):
-        easycache.insert(0, _on_a_copy)
     return model
-
-
-def _on_a_copy(executor: WrapperExecutor, x: torch.Tensor, *args: Any, **named: Any) -> Any:
-    """EasyCache writes a skipped step's result into its input, from which ComfyUI then subtracts that result.
-
-    A 16-bit model is safe, since its input is a cast. One that takes float32, as all on MLX do, would draw noise.
-    """
-    return executor(x.clone(), *args, **named)
 
 
 def _mention_unusual_size(family: Family, width: int, height: int, metadata: Mapping[str, str]) -> None:

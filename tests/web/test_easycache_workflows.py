@@ -11,7 +11,10 @@ from templates import definitions
 from templates.canvas import api_format
 from templates.definitions import PICTURE, WORKFLOWS
 
-from qwenbridge import FAMILIES
+from qwenbridge import FAMILIES, demo
+from support.compare import relative_error
+from support.files import empty, encode, ksample
+from support.graph import Graph
 from support.processors import picture
 from support.shapes import describe
 
@@ -73,6 +76,17 @@ def test_the_demo_keeps_its_picture_with_half_of_its_steps_skipped(run, engine):
     assert skipped >= 10
     assert describe(faster) == describe(whole) == ("red", "circle", "blue")
     assert np.abs(faster - whole).mean() < 1 / 255
+
+
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+def test_a_stock_sampler_keeps_the_picture_too(server, files, engine):
+    graph = Graph(server)
+    loader = graph.add("QwenBridgeLoader", **files["hidream_o1"].loader_inputs(engine, model_name=demo.NAME))
+    settings = {"reuse_threshold": 0.2, "start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+    prompts, latent = encode(graph, loader[1], "a red circle on blue"), empty(graph, 128, 128)
+    models = graph.add("EasyCache", model=loader[0], **settings), loader
+    faster, whole = (graph.result(ksample(graph, model[0], prompts, latent, steps=20)[0]) for model in models)
+    assert 0 < relative_error(faster, whole) < 0.01
 
 
 def test_with_fresh_noise_at_each_step_it_skips_none_as_the_note_says(run):

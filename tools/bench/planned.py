@@ -6,37 +6,27 @@ from typing import Any
 
 import comfy.sampler_helpers
 import mlx.core as mx
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from qwenbridge.bridge import memory
 from qwenbridge.bridge.guard import attached_origin
 from qwenbridge.bridge.on_mlx.admission import Run, admit
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.encoders.conditioning import encode_prompts
 from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
 from qwenbridge.loading.loaders import load
 from qwenbridge.models import all_recipes, open_checkpoint
 
-from . import graph
+from . import graph, synthetic
 from .pictures import TERA, Picture
 
 PRECISION = "bfloat16"  # stated, so that the counts are the same on every chip
 
 
-class _Unread(Weights):
-    def read(self, tensor: FileTensor, rows: NDArray[np.int64] | None = None) -> mx.array:
-        dtype = getattr(mx, "bfloat16" if tensor.dtype == "BF16" else tensor.storage_type.name)
-        shape = tensor.shape if rows is None else (len(rows), *tensor.shape[1:])
-        return graph.placeholder(shape or (1,), dtype).reshape(shape)
-
-
 def unread_weights(path: Path) -> Weights:
     """In the file's own formats, since rotating an input is a product too. Quantising at load changes no count."""
-    return _Unread(open_checkpoint(path), Plan(PRECISION), Runtime(PRECISION, poll=None))
+    return synthetic.Placeholders(open_checkpoint(path), Plan(PRECISION), Runtime(PRECISION, poll=None))
 
 
 class Planned:
