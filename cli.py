@@ -99,7 +99,7 @@ def quantize(file: Path, bits: int, output: Path | None) -> None:
         from .engine.quantizer import write_quantized
     except ImportError as error:
         raise QwenBridgeError(
-            f"Quantising needs MLX, which does not load ({error}). Install it: pip install mlx"
+            f"Quantising needs MLX, which does not load ({error}). Install it: pip install -U mlx"
         ) from None
 
     models = list(open_file(file).values())

@@ -165,7 +165,8 @@ def fastest_plan() -> Plan:
     """How this machine likes to compute. MLX must load.
 
     M1 and M2 have no hardware for bfloat16. A CPU's quantised product is slow enough for dequantising first to win
-    from a few dozen rows. Metal's reads fewer bytes, so it stays until `bench --full routes` shows otherwise.
+    from a few dozen rows. Metal's moves fewer bytes, and rounds each weight once where its `dequantize` does so twice.
+    `bench --full routes` times both.
     """
     precision = "float16" if re.match(r"Apple M[12]\b", chip()) else "bfloat16"
     return Plan(precision, dequantize_from=None if is_gpu() else 64)

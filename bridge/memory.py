@@ -1,7 +1,7 @@
 """The memory policy of `checkpoints/memory_plan.py`, applied to this machine. Sampling is in `on_mlx/admission.py`.
 
-What cannot fit even with every block streamed is refused before it starts, because Metal aborts all of ComfyUI when
-memory runs out.
+What cannot fit even with every block streamed is refused before it starts, because a Mac that runs out of memory
+swaps for minutes before Metal gives up.
 """
 
 from collections.abc import Callable

@@ -133,6 +133,5 @@ class Stored:
     def affine_group(self) -> int:
         """The group's size in the format's affine form, or 0 if this tensor has none."""
         group = self.format.affine_group
-        if correction := self.parts.get("weight_correction"):
-            group = self.shape[-1] // correction.shape[0]
-        return group if group in (16, *MLX_GROUPS) and self.is_by_rows and self.shape[-1] % max(group, 32) == 0 else 0
+        is_exact = "weight_correction" not in self.parts  # a 16-bit bias, 128 steps large, would round that away
+        return group if is_exact and self.is_by_rows and self.shape[-1] % max(group, 32) == 0 else 0

@@ -97,9 +97,9 @@ class Job:
         """What one pass through all blocks reads from the disk."""
         return sum(size for block, size in self._sizes(plan).stored.items() if block in plan.streamed)
 
-    def streams(self, plan: Plan) -> bool:
-        """Whether each step, or each token, reads from the disk."""
-        return not plan.streamed.isdisjoint(self.cycle)
+    def bytes_a_step(self, plan: Plan) -> int:
+        """What each step, or each token, reads from the disk."""
+        return self.streamed_bytes(replace(plan, streamed=plan.streamed.intersection(self.cycle)))
 
     def decoded(self, plan: Plan) -> frozenset[str]:
         """The matrices that are decoded again for each product. A table that is no head is only read by rows."""
@@ -200,7 +200,7 @@ def plan_memory(
     """`quantize` and `precision` are the loader's, and may be `auto`. Where nothing fits it gives the smallest plan.
 
     `fastest` is how the machine likes to compute. Its precision is taken for `auto` where that costs no bits and
-    starts no streaming. An encoder runs too briefly to gain by it.
+    no more reading. An encoder runs too briefly to gain by it.
     """
     if precision != "auto":
         return _plan_in(job, quantize, replace(fastest, precision=precision), budget, work)
@@ -208,7 +208,7 @@ def plan_memory(
     if fastest.precision == usual.precision or not job.repeats:
         return usual
     fast = _plan_in(job, quantize, fastest, budget, work)
-    is_as_good = fast.quantize == usual.quantize and job.streams(fast) <= job.streams(usual)
+    is_as_good = fast.quantize == usual.quantize and job.bytes_a_step(fast) <= job.bytes_a_step(usual)
     return replace(fast, falls_back=True) if is_as_good and job.need(fast, work(fast)) <= budget else usual
 
 

@@ -1,5 +1,6 @@
 """Each number format in MLX: how to decode it, and how to multiply by its bytes as they are."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -21,6 +22,7 @@ Affine = tuple[mx.array, mx.array, mx.array]  # packed codes, and a float32 scal
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _E8M0_ONE = 127
 _LEAST_EXPONENT = -14  # of a float16 with all its bits
+_USUAL_EXPONENT = -10  # of the largest scale of an int8 matrix, whose weights then reach about 0.1
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def _through_int8(unpack: Callable[[Parts], mx.array]) -> Codec:
     def regroup(parts: Parts, group: int) -> Affine:
         codes = (whole(parts) + 128).astype(mx.uint8)
         scales = mx.contiguous(mx.broadcast_to(parts["weight_s_channel"], (len(codes), codes.shape[1] // group)))
-        return codes.view(mx.uint32), scales, parts.get("weight_correction", 0) - 128 * scales
+        return codes.view(mx.uint32), scales, -128 * scales
 
     by_row: dict[str, Arranger] = {"weight_s_channel": _column, "weight_correction": lambda part, stored: part.T}
     return Codec(decode, arrangers=by_row, regroup=regroup)
@@ -138,8 +140,12 @@ def _pack_signed(bits: int, sign_bits: int) -> Callable[[Parts, mx.Dtype], Packe
     def pack(parts: Parts, dtype: mx.Dtype) -> Packed:
         rows, stored_inputs = parts["weight"].shape
         groups = (rows, stored_inputs * 8 // bits // 128)
-        scales = mx.contiguous(mx.broadcast_to(parts["weight_scale"].astype(dtype), groups))
-        return Packed((_bytes(parts) ^ sign_bits).view(mx.uint32), scales, scales * -(2 ** (bits - 1)), 128, bits)
+        factor = 1.0
+        if dtype == mx.float16:  # in which the scales of an unusually small matrix would lose their bits
+            factor = 2.0 ** min(math.frexp(np.abs(np.array(parts["weight_scale"])).max())[1] - _USUAL_EXPONENT, 0)
+        scales = mx.contiguous(mx.broadcast_to((parts["weight_scale"] / factor).astype(dtype), groups))
+        codes = (_bytes(parts) ^ sign_bits).view(mx.uint32)
+        return Packed(codes, scales, scales * -(2 ** (bits - 1)), 128, bits, factor=factor)
 
     return pack
 

@@ -15,7 +15,7 @@ from .llm_folder import LlmFolder
 class MlxLmGenerator:
     def __init__(self, folder: LlmFolder) -> None:
         memory.make_room(folder.stored_bytes)
-        with folder.loading_with("mlx-lm"):
+        with folder.loading_with("mlx-lm"), metal_errors.explained():
             self._model = Model(folder.path)
 
     def generate(self, ids: list[int], request: Request, on_token: OnToken) -> None:

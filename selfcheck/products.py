@@ -5,12 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.formats import COMFYUI_FORMATS, FRAME_PAIR, GGUF_FORMATS, MLX_AFFINE, MLX_FLOATS, Format
 from ..checkpoints.memory import QUANTIZE_BITS, STRIP_WEIGHTS, Plan
+from ..engine.linear import Linear
 from ..engine.runtime import to_numpy
+from ..engine.scaled import Scaled
 from ..engine.step import Floats
 from .case import AS_STORED, Case, Comparison, Results, Workspace
 from .seeded import noise, written
@@ -25,6 +28,7 @@ from .seeded_formats import matrix_tensors
 Sizes = Mapping[tuple[int, int], tuple[int, ...]]
 _SIZES: Sizes = {(128, 1024): (1, 5, 41), (128, 256): (2051,)}
 _FEW_ROWS: Sizes = {(128, 1024): (1, 41)}
+_SLICED_ROWS = 41
 # gemv has another shape from 4096 outputs on, and an Ultra has other tiles from 2 ** 20 results on.
 _LARGE: Sizes = {(4096, 128): (1, 259)}
 
@@ -81,16 +85,25 @@ def products(
         y = np.concatenate([x @ strip.T for strip in _decoded(checkpoint, module, workspace)], axis=1)
         ends = np.cumsum(counts)[:-1]
         inputs[module] = np.split(x, ends)
-        expected += np.split(y, ends)
+        expected += [*np.split(y, ends), *[y[-counts[-1] :][:_SLICED_ROWS]] * 2]
 
     def compute(precision: str) -> Results:
         weights, found = workspace.weights(checkpoint, precision, plan).streamed(), []
         for module, xs in inputs.items():
             linear = weights.linear(module)
             found += [to_numpy(linear(weights.runtime.array(x))) for x in xs]
+            found += map(to_numpy, _from_slices(linear, weights.runtime.array(xs[-1][:_SLICED_ROWS])))
         return found
 
     return Comparison(expected, compute)
+
+
+def _from_slices(linear: Linear, x: mx.array) -> list[mx.array]:
+    """The same product from the weight's upper and lower half, and from its left and right, as blocks take them."""
+    top, left = linear.outputs // 2, x.shape[1] // 2
+    runs = linear.split(Scaled(x), [top, linear.outputs - top])
+    first, *others = (each.array(mx.float32) for each in linear.summands(Scaled(x[:, :left]), Scaled(x[:, left:])))
+    return [mx.concatenate([run.array(mx.float32) for run in runs], axis=1), sum(others, first)]
 
 
 def _decoded(checkpoint: Checkpoint[Any], module: str, workspace: Workspace) -> Iterator[Floats]:

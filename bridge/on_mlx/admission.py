@@ -105,20 +105,10 @@ class Run:
         for overrides in ({}, self.bridge.without_cache()):
             if (alone := self._fitting(budget, overrides, 1)) is None:
                 continue
-            passes = len(self.conds) * self.shape[0] if self.job.streams(alone.plan) else 1
+            passes = len(self.conds) * self.shape[0] if self.job.bytes_a_step(alone.plan) else 1
             groups = (math.ceil(passes / 2**halvings) for halvings in range((passes - 1).bit_length()))
             return next(filter(None, (self._fitting(budget, overrides, together) for together in groups)), alone)
         return None
-
-    def is_better_in_bfloat16(self, budget: int) -> bool:
-        """Whether only the precision's larger activations cost the job its place, its cache or its last block."""
-
-        def sacrifices(run: Run) -> tuple[bool, ...]:
-            found = run.arranged(budget)
-            return (True,) if found is None else (False, bool(found.overrides), run.job.streams(found.plan))
-
-        as_it_is = sacrifices(self)
-        return as_it_is[0] or as_it_is > sacrifices(replace(self, falls_back=True))
 
     def _fitting(self, budget: int, overrides: Options, together: int) -> Arrangement | None:
         work = self.work(self.plan, overrides, together)
@@ -128,12 +118,8 @@ class Run:
 
 def admit(runs: Sequence[Run]) -> None:
     """Arrange the runs of all models that a sampler uses at once and make room for them, or refuse the job."""
-    for run in (each for each in runs if each.plan.falls_back):
-        others = sum(other.least_need() for other in runs if other is not run)
-        if run.is_better_in_bfloat16(machine.memory_budget() - others):
-            notify(f"This job is too large for {run.plan.precision}, so it runs in bfloat16.")
-            run.falls_back = True
-    built = [run.patcher.module for run in runs if run.patcher.module.engine_model is not None]
+    fallen = [run for run in runs if run.plan.falls_back and _fall_back_if_better(run, runs)]
+    under_way = [run for run in fallen if run.patcher.module.run is run and run.patcher.module.engine_model is not None]
     least = [run.least_need() for run in runs]
     spare = machine.memory_budget() - sum(least)
     for run, its_least in zip(runs, least, strict=True):
@@ -146,15 +132,30 @@ def admit(runs: Sequence[Run]) -> None:
                 "There is no room to keep the work on prompt and references, so each step repeats it. "
                 "Fewer references, or a lower resolution for them, are faster."
             )
-        run.patcher.module.resident.follow(arrangement.plan)
+        if run in fallen:
+            notify("This job is too large for float16, so it runs in bfloat16.")
+        run.patcher.follow(arrangement.plan)
         cached_values = run.footprint(arrangement.overrides).cached_values
         run.patcher.module.forget_results_over(cached_values * arrangement.plan.activation_size)
     memory.make_room(sum(run.need for run in runs), *(run.patcher.model for run in runs))
-    for module in built:
-        if module.engine_model is None:  # its precision has changed, and ComfyUI takes it to be loaded
-            module.load(module.patches)
+    for run in under_way:
+        if run.patcher.module.engine_model is None:  # ComfyUI loads a model only before its first step
+            run.patcher.module.load(run.patcher.engine_patches())
     for run in runs:
         run.mlx_limit = memory.mlx_limit(run.arrangement.work, sum(each.sampler_bytes() for each in runs))
+
+
+def _fall_back_if_better(run: Run, runs: Sequence[Run]) -> bool:
+    """Where the larger activations cost the job its place, its cache or more reading. Returns whether it has."""
+    room = machine.memory_budget() - sum(other.least_need() for other in runs if other is not run)
+
+    def sacrifices(each: Run) -> tuple[int, ...]:
+        found = each.arranged(room)
+        return (True,) if found is None else (False, bool(found.overrides), each.job.bytes_a_step(found.plan))
+
+    as_it_is = sacrifices(run)
+    run.falls_back = bool(as_it_is[0]) or as_it_is > sacrifices(replace(run, falls_back=True))
+    return run.falls_back
 
 
 def _is_same(one: Cond, other: Cond) -> bool:

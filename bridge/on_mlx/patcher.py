@@ -8,6 +8,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
+from ...checkpoints.memory import Plan
 from ...errors import USE_TORCH, QwenBridgeError, refuse
 from ..lora.checks import CheckedPatches
 from ..lora.patches import EnginePatches
@@ -47,6 +48,12 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
         self.model.current_weight_patches_uuid = self.patches_uuid
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, device_to, 0, False, True)
+
+    def follow(self, plan: Plan) -> None:
+        """Another precision unloads the model. ComfyUI goes by this figure for whether it has to load one."""
+        self.module.resident.follow(plan)
+        if self.module.engine_model is None:
+            self.model.model_loaded_weight_memory = 0
 
     def detach(self, unpatch_all: bool = True) -> torch.nn.Module:
         """Only here do the weights go. A change of patches builds the model again on those in memory."""

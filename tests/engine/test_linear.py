@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qwenbridge.checkpoints.formats import COMFYUI_FORMATS, GGUF_FORMATS, MLX_AFFINE, MLX_FLOATS
-from qwenbridge.checkpoints.memory import Plan, weight_bytes
+from qwenbridge.checkpoints.memory import Plan, conversion_bytes, weight_bytes
 from qwenbridge.engine import matrix, runtime
 from qwenbridge.engine.adapters import Branch, Patch
-from qwenbridge.engine.matrix import Dense, Encoded
+from qwenbridge.engine.matrix import Dense, Encoded, Matrix
 from qwenbridge.engine.memo import array_bytes
+from qwenbridge.engine.packed import Packed
 from qwenbridge.engine.runtime import Runtime, runs_within_a_call, to_numpy
 from qwenbridge.engine.scaled import Scaled, from_norm
 from qwenbridge.engine.weights import Weights
@@ -100,9 +101,7 @@ def test_many_rows_dequantise_first_and_few_do_not(monkeypatch, layer, form):
     assert fused == [4]
 
 
-@pytest.mark.parametrize(
-    ("form", "correction_group"), [*((form, 0) for form in DECODED), *(("asym_w4a8_int8", each) for each in (16, 64))]
-)
+@pytest.mark.parametrize(("form", "correction_group"), [*((form, 0) for form in DECODED), ("asym_w4a8_int8", 16)])
 def test_a_format_converted_for_generation_has_the_same_numbers(monkeypatch, layer, form, correction_group):
     monkeypatch.setattr(matrix, "STRIP_WEIGHTS", 50 * INPUTS)
     more = {"weight_correction": floats(noise(INPUTS // correction_group, OUTPUTS), "F32")} if correction_group else {}
@@ -110,11 +109,37 @@ def test_a_format_converted_for_generation_has_the_same_numbers(monkeypatch, lay
     linear, weight, weights = layer(form, more=more, widened=frozenset({NAME}))
     (kept,) = linear.matrices
     assert not isinstance(kept.values, Encoded)
-    assert isinstance(kept.values, Dense) == (form == "float8_e5m2")
+    assert isinstance(kept.values, Dense) == (form == "float8_e5m2" or bool(more))
     assert relative_error(kept.decode(), weight) < 1e-6
     assert relative_error(kept.decode_rows(mx.array([77, 3])), weight[[77, 3]]) < 1e-6
     assert relative_error(linear(mx.array(X)), X @ weight.T) < 1e-5
     assert array_bytes(kept) == weight_bytes(weights.checkpoint, weights.plan, [NAME])
+    (narrow,) = layer(form, "bfloat16", more=more, widened=frozenset({NAME}))[0].matrices
+    assert relative_error(narrow.decode(), weight) < 2 * 2**-8  # a scale and an offset are rounded
+
+
+@pytest.mark.parametrize("form", DECODED)
+def test_converting_takes_no_more_memory_than_is_counted(exact_memory, layer, form):
+    weights = layer(form, widened=frozenset({NAME}))[2].streamed()
+    counted = sum(count(weights.checkpoint, weights.plan, [NAME]) for count in (weight_bytes, conversion_bytes))
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    weights.linear("layer")
+    assert mx.get_peak_memory() - before <= counted
+
+
+def test_float16_keeps_the_bits_of_a_very_small_int8_matrix(layer):
+    scales = floats(np.linspace(1e-8, 3e-8, OUTPUTS, dtype=np.float32)[:, None], "F32")
+    linear, weight, _ = layer("int8_tensorwise", "float16", more={"weight_scale": scales})
+    assert relative_error(linear(mx.array(X)), X @ weight.T) < 10 * 2**-11
+
+
+def test_float16_holds_the_largest_sum_of_an_nvfp4_matrix_as_wide_as_an_mlp():
+    codes, scales = mx.full((32, 12288 // 8), 0x77777777, mx.uint32), mx.full((32, 12288 // 16), 0x7E, mx.uint8)
+    largest = Matrix(Packed(codes, scales, None, 16, 4, "nvfp4", factor=1 / 2688), (32, 12288))
+    y = largest.multiply(from_norm(mx.ones((1, 12288)), mx.float16), dequantizes=True)
+    np.testing.assert_allclose(numbers(y), 12288, rtol=2**-10)
 
 
 @settings(max_examples=200)

@@ -23,12 +23,13 @@ def test_a_step_in_16_bits_is_near_float32(tmp_path, family):
 
 @pytest.mark.parametrize("family", DENOISERS)
 @pytest.mark.parametrize("chosen", ["bf16", "fp8", "int8_convrot", "nvfp4"])
-def test_float16_is_right_where_values_and_the_mlp_pass_its_range(tmp_path, family, chosen):
+@pytest.mark.parametrize("growth", [1, 300])
+def test_float16_is_right_in_each_format_and_where_the_mlp_passes_its_range(tmp_path, family, chosen, growth):
     architecture, build = DENOISERS[family]
-    # Every product after a norm grows 300 times, and so SwiGLU's result 90,000 times.
+    # Every product after a norm grows, and SwiGLU's result by the square. That then hides what attention adds.
     after_norm = ("qkv", "v_proj", "to_v", "gate_proj", "up_proj", "gate_up", "w1", "w3", "_mlp.0", "linear1")
     tensors = {
-        name: tensor * (300 if name.removesuffix(".weight").endswith(after_norm) and "embedder" not in name else 1)
+        name: tensor * (growth if name.removesuffix(".weight").endswith(after_norm) and "embedder" not in name else 1)
         for name, tensor in tiny.weights(architecture).items()
     }
     quantised.save(tensors, path := tmp_path / "model.safetensors", [chosen])

@@ -22,7 +22,7 @@ from . import graph
 from .graph import Array, Primitive, placeholder
 from .strides import VIEWS, Layout, viewed
 
-PRODUCTS = {"Matmul", "AddMM", "QuantizedMatmul", "Convolution", "attention"}
+PRODUCTS = {"Matmul", "AddMM", "QuantizedMatmul", "Convolution", "attention", "rotation"}
 _ELEMENT_WISE = {
     "Abs", "Add", "AsType", "BitwiseBinary", "Broadcast", "Cos", "Divide", "Equal", "Erf", "Exp", "Greater",
     "GreaterEqual", "Less", "LessEqual", "Log", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum",
@@ -30,6 +30,7 @@ _ELEMENT_WISE = {
     "Tanh",
 }  # fmt: skip
 _FUSED_DEPTH = 11
+_ROTATION = 256  # the runs of a rotated format. No weight of a real-size model is so small
 _COMPILED = type(mx.compile(abs))
 
 # What is one kernel on Metal but several operations on a CPU is a `Depends` in the graph, with a tag for its name.
@@ -151,6 +152,8 @@ def _named(primitive: Primitive) -> Primitive:
         return primitive._replace(name=_names[tag[1]], arrays=primitive.arrays[2:])
     if primitive.name == "Broadcast" and primitive.arrays[0].shape == (1,) and primitive.is_of_constant:
         return primitive._replace(name="placeholder")
+    if primitive.name == "Matmul" and primitive.arrays[1].shape == (_ROTATION, _ROTATION):
+        return primitive._replace(name="rotation")
     return primitive
 
 
@@ -187,7 +190,7 @@ def _has_whole_rows(x: Layout) -> bool:
 _TAKES: dict[str, Callable[[Layout], bool]] = {
     "norm": _has_whole_rows,
     "attention": lambda x: x.strides[-1] == 1,
-    "Matmul": lambda x: 1 in x.strides[-2:],
+    **dict.fromkeys(("Matmul", "rotation"), lambda x: 1 in x.strides[-2:]),
     "QuantizedMatmul": lambda x: x.is_row_major,
 }
 

@@ -54,6 +54,9 @@ def rows(setting: Setting) -> list[Row]:
                 ratio, most = count / theirs.total(), SHARE_OF_MFLUX[family]
                 target = f"at most {most} of mflux's"
                 found.append(row(f"{name}.mflux", target, ratio <= most, mflux_gb=theirs.total() / GIGA, ratio=ratio))
+        # Rotating an input is a product, and counts among the FLOPs. But only a rotated file has it.
+        rotations = (each.nbytes for each in later_step(job, "int8", setting.folder) if each.name == "rotation")
+        found.append(figures_row(f"traffic.{family}.int8.rotations", ours_gb=sum(rotations) / GIGA))
     for form in ("asym_w4a8_int8", "Q6_K"):
         decoded, converted = (of_a_token(form, setting.folder, widens) / GIGA for widens in (False, True))
         found.append(figures_row(f"traffic.token.{form}", decoded_each_time_gb=decoded, converted_once_gb=converted))

@@ -2,18 +2,23 @@
 
 import importlib
 import sys
+from dataclasses import replace
 from functools import partial
 
 import comfy.model_management
+import comfy.sampler_helpers
 import mlx.core as mx
 import nodes
 import pytest
 import torch
+from bench import official
 
-from qwenbridge import FAMILIES, QwenBridgeError
+from qwenbridge import FAMILIES, QwenBridgeError, notices
 from qwenbridge.bridge import machine
+from qwenbridge.bridge.on_mlx.admission import Run, admit
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.checkpoints.memory_plan import usual_work
+from qwenbridge.checkpoints.memory_plan import Job, plan_memory, usual_work
+from qwenbridge.models import open_checkpoint
 from support import calls, loras, tiny
 from support.compare import relative_error
 from support.deep import budget_of, least_budget
@@ -88,6 +93,58 @@ def test_a_job_too_large_for_an_automatic_float16_runs_in_bfloat16_and_the_next_
         assert "too large for float16, so it runs in bfloat16" in calls.shown(large, auto)
         assert torch.equal(large(auto), expected[1])
     assert torch.equal(small(auto), expected[0])
+
+
+def test_auto_gives_up_no_bits_and_reads_no_more_for_float16(tmp_path):
+    chosen = set()
+    for name in ("z_image_turbo_bf16", "qwen_image_2.1_int8_convrot"):
+        job = Job.sampling(open_checkpoint(official.FILES[name].write(tmp_path)))
+        job = replace(job, reserve=0)  # which would hide the difference between the two precisions' work
+        work = partial(usual_work, job.checkpoint.architecture)
+        for budget in range(5 * 10**9, 16 * 10**9, 25 * 10**7):
+            usual, plan = (
+                plan_memory(job, "auto", "auto", budget, work, Plan(each)) for each in ("bfloat16", "float16")
+            )
+            assert (plan.quantize, job.bytes_a_step(plan)) == (usual.quantize, job.bytes_a_step(usual))
+            chosen.add((plan.precision, plan.quantize))
+    assert len(chosen) == 4
+
+
+def test_a_job_that_would_stream_only_in_float16_falls_back_and_a_refused_one_does_not_say_so(files, chip, prompts):
+    chip("Apple M1")
+    model = calls.load(files["z_image"], precision="auto").model
+    latent = calls.empty_latent(128, 128)
+    conds = comfy.sampler_helpers.convert_cond(prompts[0])
+    half, brain = (Run(model, conds, (1, 16, 16, 16), {}, falls_back=each) for each in (False, True))
+    whole = half.job.need(half.plan, half.work(half.plan, {}))
+    with budget_of(whole - 1000):
+        assert half.least_need() < whole - 1000
+        assert "runs in bfloat16" in (shown := calls.shown(calls.sample, model, prompts, latent, steps=1))
+        assert "streamed" not in shown
+    with budget_of(brain.least_need() // 2), notices.collect() as given, pytest.raises(QwenBridgeError, match="needs"):
+        calls.sample(model, prompts, latent)
+    assert "bfloat16" not in "".join(given)
+
+
+def test_two_models_that_fit_only_in_bfloat16_both_fall_back(files, chip, prompts):
+    chip("Apple M1")
+    conds = comfy.sampler_helpers.convert_cond(prompts[0])
+    runs = [Run(calls.load(files["z_image"], precision="auto").model, conds, (1, 16, 64, 64), {}) for _ in range(2)]
+    with budget_of(2 * replace(runs[0], falls_back=True).least_need() + 1000):
+        admit(runs)
+    assert [run.arrangement.plan.precision for run in runs] == ["bfloat16"] * 2
+
+
+def test_a_failure_while_the_precision_changes_leaves_the_model_usable(monkeypatch, files, chip, prompts):
+    chip("Apple M1")
+    model = calls.load(files["z_image"], precision="auto").model
+    small = partial(calls.sample, model, prompts, steps=1)
+    large = partial(small, latent=calls.empty_latent(256, 256))
+    expected = small()
+    with budget_of(least_budget(large)), pytest.raises(QwenBridgeError, match="macOS stopped"):
+        fail_once(monkeypatch, INTERRUPTED, after=3)
+        large()
+    assert torch.equal(small(), expected)
 
 
 def fail_once(monkeypatch, message, after=0):
