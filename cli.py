@@ -13,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 
 from . import notices
 from .bridge import machine
+from .bridge.on_mlx import metal_errors
 from .checkpoints.architecture import Denoiser, Vae
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.integrity import doubts
@@ -122,7 +123,8 @@ def quantize(file: Path, bits: int, output: Path | None) -> None:
         if shown < (shown := 100 * written // size):
             print(f"\rWriting {output.name}: {shown}% of {gigabytes(size)}", end="\n" * (shown == 100), file=sys.stderr)
 
-    write_quantized(models, Plan(quantize=f"{bits}bit"), output, variant, show)
+    with metal_errors.explained():
+        write_quantized(models, Plan(quantize=f"{bits}bit"), output, variant, show)
     print(f"Wrote {output}. It runs on MLX only, so try it before you delete the original.")
 
 

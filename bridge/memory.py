@@ -13,7 +13,7 @@ import torch
 from .. import host
 from ..checkpoints.architecture import Denoiser
 from ..checkpoints.memory import QUANTIZE_BITS, Plan, encoding_bytes, generation_cache_bytes, gigabytes
-from ..checkpoints.memory_plan import Job, Work, fitting_setting, plan_memory, usual_work
+from ..checkpoints.memory_plan import Job, Work, fitting_setting, plan_memory, room_to_keep, usual_work
 from ..errors import IN_THE_LOADER, QwenBridgeError
 from ..notices import notify, warn
 from . import machine
@@ -71,7 +71,8 @@ def kept_and_streamed(job: Job, plan: Plan) -> str:
 def against_streaming(job: Job, plan: Plan, work: Work) -> str:
     """The setting or the command that would leave nothing to read at each step, or else less."""
     narrower = [replace(plan, quantize=choice, streamed=frozenset()) for choice in QUANTIZE_BITS]
-    whole = next((each for each in narrower if job.need(each, work) <= machine.memory_budget()), None)
+    room = room_to_keep(machine.memory_budget())
+    whole = next((each for each in narrower if job.need(each, work) <= room), None)
     narrowest = narrower[-1]
     if whole is None and job.weight_bytes(narrowest) == job.weight_bytes(narrower[0]):
         return "A faster disk or a smaller model would help."

@@ -27,6 +27,7 @@ QUANTIZE_CHOICES = ("auto", *QUANTIZE_BITS)
 ENCODER_SHARE = 1 / 4
 USUAL_TEXT_TOKENS = 512
 _USUAL = Plan()
+_PROCESS_BYTES = 300_000_000  # that a run adds beside its arrays: the tokenizer, libraries, and their workspaces
 
 
 class Work(NamedTuple):
@@ -138,8 +139,9 @@ class Job:
         return replace(plan, streamed=frozenset(by_block(resident)))
 
     def fitting(self, plan: Plan, work: Work, budget: int) -> Plan | None:
-        """`plan` with as many blocks kept as fit. None if it is too much even with none."""
-        return next((each for each in self.plans(plan) if self.need(each, work) <= budget), None)
+        """`plan` with as many blocks kept as leave the process its share. None if it is too much even with none."""
+        room = max(room_to_keep(budget), min(self.least_need(plan, work), budget))
+        return next((each for each in self.plans(plan) if self.need(each, work) <= room), None)
 
     def smallest(self, plan: Plan, work: Work) -> Plan:
         return min(self.plans(plan), key=lambda each: self.need(each, work))
@@ -183,6 +185,11 @@ class Job:
         return self._counts[plan]
 
 
+def room_to_keep(budget: int) -> int:
+    """How far to fill the budget by choice. A job that needs more even with every block streamed may have it all."""
+    return budget - min(_PROCESS_BYTES, budget // 16)
+
+
 def usual_work(denoiser: Denoiser, plan: Plan) -> Work:
     """For one picture of the family's usual size, from a prompt alone."""
     family = denoiser.family
@@ -219,7 +226,7 @@ def _plan_in(job: Job, quantize: str, stored: Plan, budget: int, work: Callable[
         return job.all_streamed(plan) if job.weight_bytes(stored) > ENCODER_SHARE * budget else plan
 
     def fits_whole(whole: Plan) -> bool:
-        return max(job.weight_bytes(whole) + job.reserve, job.need(whole, work(whole))) <= budget
+        return job.weight_bytes(whole) + job.reserve <= budget and job.need(whole, work(whole)) <= room_to_keep(budget)
 
     narrowed = replace(stored, quantize="8bit")
     if quantize == "auto" and not fits_whole(stored) and _is_unquantised(job.checkpoint) and fits_whole(narrowed):

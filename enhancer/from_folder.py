@@ -102,7 +102,7 @@ def _patcher(folder: LlmFolder) -> ModelPatcher:
         except ImportError as error:
             raise QwenBridgeError(
                 f"{folder.name} is quantised for MLX, and the optional package mlx-lm does not load ({error}). On a "
-                f'Mac, run "{sys.executable}" -m pip install mlx-lm. Elsewhere, use the model\'s bf16 folder.'
+                f'Mac, run "{sys.executable}" -m pip install -U mlx mlx-lm. Elsewhere, use the model\'s bf16 folder.'
             ) from error
         read, size, room = partial(MlxLmGenerator, folder), folder.stored_bytes, machine.memory_budget()
     else:

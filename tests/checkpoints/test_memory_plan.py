@@ -14,7 +14,7 @@ from qwenbridge import FAMILIES
 from qwenbridge.bridge import memory
 from qwenbridge.checkpoints.architecture import Denoiser
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.checkpoints.memory_plan import Job, Work, plan_memory, usual_work
+from qwenbridge.checkpoints.memory_plan import Job, Work, plan_memory, room_to_keep, usual_work
 from qwenbridge.loading import loaders
 from qwenbridge.models import all_recipes, open_checkpoint
 from support import calls
@@ -50,7 +50,8 @@ def test_unasked_it_takes_8_bits_only_from_16_and_only_to_keep_everything(job_of
     plan = plan_memory(job, quantize, "auto", budget, partial(usual_work, job.checkpoint.architecture))
     if plan.quantize != "none":
         assert (quantize, official.FILES[name].blocks, plan) == ("auto", "BF16", Plan(quantize="8bit"))
-        assert job.weight_bytes(plan) + job.reserve <= budget < job.weight_bytes(Plan()) + 1.2 * job.reserve
+        assert job.weight_bytes(plan) + job.reserve <= budget
+        assert room_to_keep(budget) < job.weight_bytes(Plan()) + 1.2 * job.reserve
 
 
 class Admitted(Exception):
@@ -89,3 +90,10 @@ def test_an_8_gb_mac_admits_each_official_file_unquantised(monkeypatch, models, 
             ((plan, _, overrides, together),) = admitted
             assert (plan.quantize, overrides, together) == ("none", {}, 2)
     path.unlink()
+
+
+def test_blocks_are_kept_only_while_the_process_has_room_beside_them(job_of):
+    job, work = job_of("z_image_turbo_bf16"), Work(10**9)
+    for budget in range(5 * 10**9, 15 * 10**9, 10**8):
+        assert job.need(job.fitting(Plan(), work, budget), work) <= budget - 300_000_000
+    assert job.fitting(Plan(), work, job.least_need(Plan(), work)) == job.smallest(Plan(), work)

@@ -194,7 +194,7 @@ def test_an_mlx_folder_without_mlx_lm_or_without_room_says_so(models, llms, mlx_
     for module in ("qwenbridge.enhancer.mlx_lm_generator", "qwenbridge.engine.mlx_lm_chat"):
         monkeypatch.delitem(sys.modules, module)
     monkeypatch.setitem(sys.modules, "mlx_lm.generate", None)
-    with pytest.raises(QwenBridgeError, match="pip install mlx-lm"):
+    with pytest.raises(QwenBridgeError, match="pip install -U mlx mlx-lm"):
         folder_source(mlx_folder)
 
 
