@@ -14,7 +14,7 @@ from qwenbridge import FAMILIES
 from qwenbridge.bridge import memory
 from qwenbridge.checkpoints.architecture import Denoiser
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.checkpoints.memory_plan import Job, Work, plan_memory, room_to_keep, usual_work
+from qwenbridge.checkpoints.memory_plan import Job, Work, plan_memory, usual_work
 from qwenbridge.loading import loaders
 from qwenbridge.models import all_recipes, open_checkpoint
 from support import calls
@@ -51,7 +51,8 @@ def test_unasked_it_takes_8_bits_only_from_16_and_only_to_keep_everything(job_of
     if plan.quantize != "none":
         assert (quantize, official.FILES[name].blocks, plan) == ("auto", "BF16", Plan(quantize="8bit"))
         assert job.weight_bytes(plan) + job.reserve <= budget
-        assert room_to_keep(budget) < job.weight_bytes(Plan()) + 1.2 * job.reserve
+        as_stored = job.fitting(Plan(), usual_work(job.checkpoint.architecture, Plan()), budget)
+        assert as_stored.streamed or job.weight_bytes(Plan()) + job.reserve > budget
 
 
 class Admitted(Exception):
