@@ -51,4 +51,7 @@ def _call(function: str, setting: Setting, *arguments: Any) -> Any:
         link.symlink_to(REPOSITORY, target_is_directory=True)
     sys.path.insert(0, str(link.parent))
     module, _, name = function.partition(".")
-    return getattr(importlib.import_module(f"bench.{module}"), name)(setting, *arguments)
+    try:
+        return getattr(importlib.import_module(f"bench.{module}"), name)(setting, *arguments)
+    except ValueError as error:  # the pack's own kind could not be unpickled where the pack is not imported
+        raise RuntimeError(str(error)) from error

@@ -3,12 +3,14 @@
 import os
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import Any
 from unittest import mock
 
 import comfy.model_management
+import mlx.core as mx
 import numpy as np
 import psutil
 import torch
@@ -19,6 +21,7 @@ from qwenbridge.checkpoints.memory import Plan
 from qwenbridge.checkpoints.memory_plan import Job
 from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.encoders.conditioning import encode_prompts
+from qwenbridge.engine.matrix import Dense, Encoded
 from qwenbridge.engine.reader import ReadAhead
 from qwenbridge.engine.resident import Resident
 from qwenbridge.engine.runtime import to_numpy
@@ -50,7 +53,7 @@ def rows(setting: Setting) -> list[Row]:
 
 @torch.inference_mode()
 def growth(setting: Setting, name: str, side: int | None = None) -> Row:
-    """From prompt to latent, in one step. On a CPU the picture has 256 tokens."""
+    """From prompt to latent, in one step, with the loader's defaults. On a CPU the picture has 256 tokens."""
     measure.set_budget(SMALLEST_BUDGET_GB)
     file, encoder = official.FILES[name], LARGEST[name]
     denoiser = open_checkpoint(file.write(setting.folder / "models" / "diffusion_models")).architecture
@@ -59,12 +62,13 @@ def growth(setting: Setting, name: str, side: int | None = None) -> Row:
     )
     side = side or (denoiser.family.trained_sizes[0][0] if setting.full else 16 * denoiser.family.token_side)
     before = psutil.Process().memory_info().rss / measure.GIGA
-    model, clip, _ = load(f"{name}.safetensors", encoder_name, engine="mlx", precision=measure.PRECISION)
+    model, clip, _ = load(f"{name}.safetensors", encoder_name, engine="mlx")
 
     def run() -> None:
         pipeline.draw(jobs.Job(denoiser, side), model, encode_prompts(clip, "a red fox").positive, steps=1)
 
-    peak, module = measure.mlx_peak(run), model.model.diffusion_model
+    with nullcontext() if measure.ON_GPU else mock.patch.object(Dense, "multiply", _by_way_of_float32):
+        peak, module = measure.mlx_peak(run), model.model.diffusion_model
     grown = measure.process_peak() - before
     return row(
         f"streaming.{name}",
@@ -76,6 +80,12 @@ def growth(setting: Setting, name: str, side: int | None = None) -> Row:
         kept_gb=module.job.weight_bytes(module.plan) / measure.GIGA,
         streamed_gb=module.job.streamed_bytes(module.plan) / measure.GIGA,
     )
+
+
+def _by_way_of_float32(dense: Dense, x: mx.array) -> mx.array:
+    """A CPU's bfloat16 product would take hours. This one takes memory that the plan does not know of."""
+    strips = Encoded({"weight": dense.weight}, lambda parts: parts["weight"], strip_rows=512)
+    return strips.multiply(x.astype(mx.float32)).astype(x.dtype)
 
 
 def steps(setting: Setting) -> list[Row]:
