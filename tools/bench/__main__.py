@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path[0] = str(Path(__file__).resolve().parent.parent)  # for this folder, whose modules would hide other packages
 
 from comfy_server import comfyui_folder
 from dev_setup import PEERS
