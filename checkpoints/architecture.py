@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..families import FAMILIES, Family
@@ -36,7 +36,7 @@ class Architecture(ABC):
     swapped_names: ClassVar[Mapping[str, str]] = {}
     # For spellings that only whole models have, and no LoRA: regular expressions and their replacements, which are
     # applied to each name in this order and before the two tables above.
-    renames: ClassVar[tuple[tuple[str, str], ...]] = ()
+    renames: ClassVar[tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]] = ()
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
     prompt_stacks: ClassVar[tuple[str, ...]] = ()  # of blocks that run once for a prompt, and not at every step
@@ -92,6 +92,7 @@ class Vae(Architecture):
     role = "VAE"
     kind: ClassVar[str | None] = None  # as a family's `vae_kind`
     is_shared: ClassVar[bool] = False  # with models that are of no family here
+    has_frames: ClassVar[bool] = False  # in its latents, as the third axis. ComfyUI makes videos with such a VAE
     mps_caution: ClassVar[str] = ""  # for a Mac on which a stock loader keeps it on torch
     pixel_channels: ClassVar[int] = 3
     strip_values: ClassVar[int] = 2**24  # about how many numbers the engine works on at a time, where there is room

@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from ...checkpoints.wan import DECODER_BLOCKS, ENCODER_BLOCKS
 from ...engine import strips
 from ...engine.autoencoder import Convolution, OnRows, attend_in_chunks, doubled, pointwise
 from ...engine.layers import Layer, silu
@@ -13,7 +14,7 @@ from ...engine.runtime import to_numpy
 from ...engine.step import Floats
 from ...engine.strips import Halos, StripLayer
 from ...engine.weights import Weights
-from .tensors import DECODER_BLOCKS, ENCODER_BLOCKS, QwenImage21Vae, Stage
+from .tensors import QwenImage21Vae, Stage
 
 
 def _norm(weights: Weights) -> Layer:

@@ -20,6 +20,8 @@ RENAMES = (
     (r"mid_block\.resnets\.0", "middle.0"),
     (r"mid_block\.attentions\.0", "middle.1"),
     (r"mid_block\.resnets\.1", "middle.2"),
+)
+_STAGE_RENAMES = (
     (r"downsampler", "resnets.2"),
     (r"upsampler", "resnets.3"),
     (r"(down|up)_blocks\.(\d)\.resnets", r"\1samples.\2.\1samples"),
@@ -28,7 +30,12 @@ RENAMES = (
 
 def tiny_qwen_vae(seed=0):
     """64 latent channels at 1/16 size, with the released `latents_mean` and `latents_std`."""
-    vae = AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=6).eval().requires_grad_(False)
+    return seeded(AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=6), seed)
+
+
+def seeded(vae, seed):
+    """No norm or bias is left at 0 or 1."""
+    vae.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in vae.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -43,7 +50,7 @@ def single_file_tensors(vae):
     """Convolutions that were three-dimensional in the video model keep a frame axis of length 1."""
     tensors = {}
     for name, tensor in vae.state_dict().items():
-        for pattern, replacement in RENAMES:
+        for pattern, replacement in (*RENAMES, *_STAGE_RENAMES):
             name = re.sub(pattern, replacement, name)
         has_frames = name.endswith(".weight") and not re.search(r"resample\.1|to_qkv|proj", name)
         tensors[name] = tensor.unsqueeze(2) if has_frames else tensor
@@ -56,7 +63,7 @@ def write_qwen_vae(vae, path, dtype=torch.float32):
 
 
 def encoded(vae, pictures):
-    """diffusers' latents for [B, H, W, 4] pictures in -1..1, with the channels last too."""
+    """diffusers' latents for [B, H, W, C] pictures in -1..1, with the channels last too."""
     frames = torch.as_tensor(pictures).movedim(-1, 1)[:, :, None]
     return vae.encode(frames).latent_dist.mode()[:, :, 0].movedim(1, -1)
 

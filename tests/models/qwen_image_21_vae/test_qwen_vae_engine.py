@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from comfy.ldm.wan import vae as wan_21
 from comfy.ldm.wan import vae2_2 as wan_22
 from diffusers import AutoencoderKLQwenImage21
 from hypothesis import given, settings
@@ -96,15 +95,9 @@ def test_the_released_vaes_238_tensors_load(tmp_path):
     assert [len(half.stages) for half in halves] == [5, 5]
 
 
-@pytest.mark.parametrize(
-    ("build", "title"),
-    [
-        (lambda: wan_22.WanVAE(dim=160, z_dim=48, temperal_downsample=[False, True, True]), "video VAE of Wan 2.2"),
-        (lambda: wan_21.WanVAE(dim=96, z_dim=16), "VAE of the older Qwen-Image"),
-    ],
-)
-def test_a_related_vae_is_refused_by_name(models, build, title):
+def test_wan_22s_vae_is_refused_by_name(models):
     with torch.device("meta"):
-        path = zero_file(shapes_of(build()), models / "vae" / "other.safetensors")
-    with pytest.raises(QwenBridgeError, match=f"other.safetensors is the {title}"):
+        other = wan_22.WanVAE(dim=160, z_dim=48, temperal_downsample=[False, True, True])
+    path = zero_file(shapes_of(other), models / "vae" / "other.safetensors")
+    with pytest.raises(QwenBridgeError, match=r"other\.safetensors is the video VAE of Wan 2\.2"):
         load_vae(path.name)

@@ -1,0 +1,1 @@
+"""Wan 2.1's VAE, for single pictures."""
