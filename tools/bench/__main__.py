@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)  # for this folder, whose modules would hide other packages
+sys.path.pop(0)  # this folder, whose modules would hide other packages
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from comfy_server import comfyui_folder
 from dev_setup import PEERS
