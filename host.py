@@ -91,6 +91,12 @@ class PixelVae(comfy.sd.VAE):
         _require(self.first_stage_model is not None, "it has no VAE for pixels")
 
 
+def encode_frames_apart(vae: comfy.sd.VAE) -> None:
+    """Have a video VAE take a batch of images as so many videos of one frame."""
+    _require(hasattr(vae, "not_video"), "its VAE has no not_video")
+    vae.not_video = True
+
+
 def forget_prompts(model: torch.nn.Module) -> None:
     """Drop the keys and values that a torch model of core's may keep from a prompt."""
     getattr(model.diffusion_model, "clear_kv_cache", lambda: None)()

@@ -35,13 +35,16 @@ def pointwise(weights: Weights) -> Layer:
 
 
 class Convolution:
-    """3 x 3. With stride 2 the padding is on the right and below."""
+    """3 x 3. With stride 2 the padding is on the right and below.
+
+    A video VAE pads a first frame with earlier ones of zeros, so only the last of a kernel's frames acts on a picture.
+    """
 
     def __init__(self, weights: Weights, stride: int = 1) -> None:
         weight = weights.tensor("weight")
         if Vae.keeps_bfloat16(weights.checkpoint.tensors[f"{weights.prefix}weight"]):
             weight = weight.astype(mx.bfloat16)
-        self.weight = mx.contiguous(weight.reshape(*weight.shape[:2], 3, 3).transpose(0, 2, 3, 1))
+        self.weight = mx.contiguous(weight.reshape(*weight.shape[:2], -1, 3, 3)[:, :, -1].transpose(0, 2, 3, 1))
         self.bias, self.stride = weights.tensor("bias"), stride
         weights.runtime.evaluate(self.weight)
 

@@ -139,6 +139,7 @@ def convolutions(
     def expected(module: str) -> Floats:
         weights, stride = workspace.weights(checkpoint, "float32").at(module), strides[module]
         kernel, bias = to_numpy(weights.tensor("weight")), to_numpy(weights.tensor("bias"))
+        kernel = kernel[:, :, -1] if kernel.ndim == 5 else kernel  # the frame that acts on a picture
         padded = np.pad(maps[module], [(0, 0), (int(stride == 1), 1), (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(0, 1))[::stride, ::stride]
         result: Floats = windows.reshape(-1, kernel[0].size) @ kernel.reshape(len(kernel), -1).T + bias

@@ -16,6 +16,7 @@ from .graph import ApiGraph, Graph, NodeType, Use, is_link, is_node, is_well_for
 from .refused_nodes import REFUSED_NODES
 from .rgb_nodes import DROPS_ALPHA, needs_rgb
 from .settings import Settings
+from .vae_users import other_user
 
 
 class Loader(NamedTuple):
@@ -133,6 +134,8 @@ class _Judge:
                 return self._refused(node)
         if _VAE_OUTPUT in linked and family.vae_kind is not None and not (isinstance(vae, Vae) and vae.fits(family)):
             return stays(f"{file.name} holds no VAE that QwenBridge runs for {family.title}.")
+        if isinstance(vae, Vae) and (verdict := self._kept_for_video(node_id, vae)):
+            return verdict
         files = {"model_name": file.name, "text_encoder_name": NONE, "vae_name": NONE}
         return self._moves_with_vae(node_id, [family], "QwenBridgeLoader", **files, quantize=self.quantize)
 
@@ -160,10 +163,23 @@ class _Judge:
         if not (families := vae.families):
             return stays(f"{file.name} is {vae.title}.", is_warning=False)
         # A workflow of another model that shares this VAE is left as it is.
-        has_model = any(getattr(each.architecture, "family", None) in families for each in self._models.values())
-        if vae.is_shared and not has_model:
+        if vae.is_shared and not self._models_of(vae):
             return stays(f"no {titles(vae.fits, 'or')} model is loaded here.", is_warning=False)
+        if verdict := self._kept_for_video(node_id, vae):
+            return verdict
         return self._moves_with_vae(node_id, families, "QwenBridgeVaeLoader", vae_name=file.name)
+
+    def _kept_for_video(self, node_id: str, vae: Vae) -> Verdict | None:
+        """Our loaders' VAE would take a video's frames for a batch, so it must be known to get none."""
+        if not vae.has_frames or (user := other_user(self.graph, node_id, self._models_of(vae))) is None:
+            return None
+        reason = f"{self._named(user)} does not use this VAE for {titles(vae.fits, 'or')} alone, so it may need video."
+        return stays(reason, is_warning=False)
+
+    def _models_of(self, vae: Vae) -> list[str]:
+        """The loaders of the models that decode with it."""
+        families = {key: getattr(file.architecture, "family", None) for key, file in self._models.items()}
+        return [key for key, family in families.items() if family in vae.families]
 
     def _moves_with_vae(self, node_id: str, families: Sequence[Family], node_type: str, **inputs: str) -> Verdict:
         reader = self._rgb_reader(node_id) if any(family.vae_has_alpha for family in families) else None

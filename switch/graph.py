@@ -73,6 +73,12 @@ class Graph:
         links = (value for node in self.nodes.values() for value in node["inputs"].values() if is_link(value))
         return {output for source, output in links if source == node_id}
 
+    def sources(self, kind: str) -> list[str]:
+        """The running nodes at which a value of this type starts."""
+        givers = [node_id for node_id in self.running if kind in self._outputs[node_id]]
+        passing_on = {use.node for node_id in givers for use in self.follow(node_id, (kind,))}
+        return [node_id for node_id in givers if node_id not in passing_on]
+
     def follow(self, start: str, types: Collection[str], stops: Collection[str] = ()) -> list[Use]:
         """Every input that a node's outputs of these types reach, nearest first. Nodes of `stops` pass nothing on."""
         uses: list[Use] = []

@@ -20,7 +20,7 @@ from ... import host
 from ...checkpoints.architecture import Direction, Vae
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.memory import Plan, gigabytes
-from ...errors import QwenBridgeError
+from ...errors import TORCH_MARK, QwenBridgeError
 from ...families import titles
 from ...notices import notify, warn
 from .. import machine, memory
@@ -70,7 +70,8 @@ class VaeJob:
         """An upper estimate in bytes: the weights, the work on one picture, and the whole batch before and after."""
         vae, tensors = self.checkpoint.architecture, self.checkpoint.tensors
         weights = sum(
-            math.prod(shape) * (2 if shape[-2:] == (3, 3) and vae.keeps_bfloat16(tensors[name]) else _FLOAT)
+            math.prod((*shape[:2], *shape[2:][-2:]))  # of a kernel, one frame is held
+            * (2 if shape[-2:] == (3, 3) and vae.keeps_bfloat16(tensors[name]) else _FLOAT)
             for name, shape in vae.half_shapes(f"{self.direction}r").items()
         )
         work = vae.working_values(self.direction, self.width, self.height, strip_values) + _CACHED_STRIPS * strip_values
@@ -191,6 +192,7 @@ class MlxVae(host.PixelVae):
         self.memory_used_encode = lambda shape, dtype: model.room_to_ask_for("encode", shape)
         self.memory_used_decode = lambda shape, dtype: model.room_to_ask_for("decode", shape)
         self.latent_channels, self.output_channels = vae.latent_channels, vae.pixel_channels
+        self.latent_dim = 3 if vae.has_frames else 2
         self.downscale_ratio = self.upscale_ratio = vae.scale
         self.pad_channel_value = 1.0  # RGB is opaque
 
@@ -207,12 +209,14 @@ class MlxVae(host.PixelVae):
         pictures = self._pictures(pixel_samples)
         self._request(VaeJob.of(self.checkpoint, "encode", pictures.shape))
         latents = self.first_stage_model.encode(self.process_input(pictures))
+        latents = latents.unsqueeze(2) if self.latent_dim == 3 else latents
         return latents.to(self.output_device, self.vae_output_dtype())
 
     def decode(self, samples_in: torch.Tensor, vae_options: Any = None) -> torch.Tensor:
         latents = self._latents(samples_in)
         self._request(VaeJob.of(self.checkpoint, "decode", latents.shape))
         pictures: torch.Tensor = self.process_output(self.first_stage_model.decode(latents))
+        pictures = pictures.unsqueeze(2) if self.latent_dim == 3 else pictures  # as core's, for the node to flatten
         return pictures.to(self.output_device, self.vae_output_dtype()).movedim(1, -1)
 
     def encode_tiled(self, pixel_samples: torch.Tensor, *tiling: Any, **named_tiling: Any) -> torch.Tensor:
@@ -242,6 +246,11 @@ class MlxVae(host.PixelVae):
             raise QwenBridgeError(
                 f"This latent has {samples.shape[1]} channels, and {titles(self.checkpoint.architecture.fits, 'or')}'s "
                 f"have {self.latent_channels}. Decode it with the VAE of the model that made it."
+            )
+        if self.latent_dim == 3 and samples.ndim == 5 and samples.shape[2] > 1:
+            raise QwenBridgeError(
+                f"This latent is a video of {samples.shape[2]} latent frames, and on MLX this VAE decodes only single "
+                f"pictures. Decode it with the VAE from Load VAE, with {TORCH_MARK} in that node's title."
             )
         return samples[:, :, 0] if samples.ndim == 5 else samples  # a video's first frame, as core takes it
 

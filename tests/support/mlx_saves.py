@@ -86,6 +86,14 @@ def mflux_parts(files, denoiser, encoder):
     }
 
 
+def mflux_wan_vae(vae):
+    """mflux's VAE for Krea 2 and the older Qwen-Image, with the tensors of diffusers' `vae`."""
+    from mflux.models.krea2.weights.krea2_weight_mapping import Krea2WeightMapping
+    from mflux.models.qwen.model.qwen_vae.qwen_vae import QwenVAE
+
+    return _filled(QwenVAE(), vae, Krea2WeightMapping.get_vae_mapping())
+
+
 def mflux_editing_encoder(encoder, tensors):
     """Qwen3-VL with its tower, as mflux has it for editing with Qwen-Image 2.1."""
     from mflux.models.qwen21.model.qwen21_text_encoder.text_encoder import QwenImage21TextEncoder

@@ -18,6 +18,7 @@ from qwenbridge.bridge.on_mlx.vae import VaeJob
 from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.models import open_checkpoint, vae_loader
 from qwenbridge.models.qwen_image_21_vae.tensors import QwenImage21Vae
+from qwenbridge.models.wan_vae.tensors import WanVae
 from support import calls, tiny
 from support.sparse import zero_file
 from support.tiny_flux_vae import FLUX_1, FLUX_2, SMALL_DECODER
@@ -26,8 +27,15 @@ NARROW = {
     "flux_1": replace(FLUX_1, encoder_width=32, decoder_width=32),
     "flux_2": replace(FLUX_2, encoder_width=32, decoder_width=32),
     "qwen": QwenImage21Vae(4, 6),
+    "wan": WanVae(8, 8),
 }
-RELEASED = {"flux_1": FLUX_1, "flux_2": FLUX_2, "small_decoder": SMALL_DECODER, "qwen": QwenImage21Vae()}
+RELEASED = {
+    "flux_1": FLUX_1,
+    "flux_2": FLUX_2,
+    "small_decoder": SMALL_DECODER,
+    "qwen": QwenImage21Vae(),
+    "wan": WanVae(),
+}
 DIRECTIONS = ("encode", "decode")
 
 
@@ -70,6 +78,8 @@ def run(vae, job):
 @example(name="flux_2", direction="encode", cells=(12, 8), batch=1, share=1)
 @example(name="qwen", direction="decode", cells=(6, 24), batch=1, share=1)
 @example(name="qwen", direction="encode", cells=(24, 6), batch=1, share=1)
+@example(name="wan", direction="decode", cells=(6, 12), batch=1, share=1)
+@example(name="wan", direction="encode", cells=(12, 6), batch=1, share=1)
 def test_a_job_is_refused_or_stays_within_the_budget(narrow, exact_memory, name, direction, cells, batch, share):
     vae = narrow[name]
     job = VaeJob(vae.checkpoint, direction, 16 * cells[0], 16 * cells[1], batch)
