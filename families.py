@@ -27,6 +27,15 @@ _USER_TURN = "<|im_start|>user\n"
 _ASSISTANT_TURN = "<|im_end|>\n<|im_start|>assistant\n"
 _DRAW = "<|boi_token|><|tms_token|>"
 _VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
+_DESCRIBE = (
+    "Describe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of the "
+    "objects and background:"
+)
+_DESCRIBE_AN_EDIT = (
+    "Describe the key features of the input image (color, shape, size, texture, objects, background), then explain "
+    "how the user's text instruction should alter or modify the image. Generate a new image that meets the user's "
+    "requirements while maintaining consistency with the original input where appropriate."
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Template:
     # For a denoiser that reads ids: the end of `closing` that tells it to draw, and that text's last id.
     cue: str = ""
     cue_id: int | None = None
+    opening_with_images: str | None = None  # where that is another
 
 
 @dataclass(frozen=True)
@@ -56,10 +66,18 @@ class EncoderUse:
     # Hidden states that are cut from the front: those of so many whole chat turns, then of so many more tokens.
     dropped_turns: int = 0
     dropped_tokens: int = 0
+    padded_multiple: int = 1  # as `padded_length`, up to the next multiple
+    pad_position: int | None = None  # that all pads share; None where each has its index
+    drops_image_rows: bool = False  # the denoiser puts each reference's latent in their place
+    resample: Literal["BICUBIC", "BILINEAR"] = "BICUBIC"  # how an image is brought to whole tokens for the tower
 
     @property
     def vision(self) -> bool:
         return self.kind != "Qwen3"
+
+    @property
+    def reads_pads(self) -> bool:
+        return self.padded_length > 0 or self.padded_multiple > 1
 
     @property
     def drops_system_turn(self) -> bool:
@@ -80,16 +98,17 @@ class Family:
     title: str
     template: Template
     token_key: str  # under which core's tokenizer for this family returns its tokens
-    trained_length: int | None  # in tokens, template included; None where the authors set no length
+    trained_length: int | None  # in tokens, template included, without images; None where the authors set no length
     padding_side: Literal["left", "right"]
     encoder: EncoderUse | None  # None where the denoiser reads ids itself
-    reference_rule: Literal["patch_budget", "megapixel_cap", "common_area"] | None
+    reference_rule: Literal["patch_budget", "megapixel_cap", "common_area", "whole_or_capped", "two_areas"] | None
     latent_channels: int
     latent_scale: int  # pixels per latent cell
     token_side: int  # pixels per image token
     trained_sizes: tuple[tuple[int, int], ...]  # width, height; the first is the usual one
     reserve_bytes: int  # what quantize=auto leaves free beside the weights, for a picture of the usual size
-    reference_name: str | None = None  # of one among several, in a prompt; None where the authors describe it instead
+    # Of one among several, in a prompt, with `{number}` from 1 or `{index}` from 0. None where the authors describe it.
+    reference_name: str | None = None
     official_encoders: tuple[tuple[int, str], ...] = ()  # hidden width, file name
     official_vae: str | None = None  # None for a model that works on pixels
     vae_kind: str | None = None  # its VAE's folder in models/. Channels alone do not tell Wan's from Flux's
@@ -103,6 +122,12 @@ class Family:
     hand_over: HandOver | None = None
     # As "module:name", the newest part of ComfyUI that the family builds on. Without it, start-up asks for an update.
     newest_part: str | None = None
+    max_references: int = MAX_REFERENCES
+    reference_method: str | None = None  # core's `reference_latents_method`, where the model has no default
+    reference_note: str = ""  # what else its references need
+
+    def trained_length_with(self, images: int) -> int | None:
+        return None if images else self.trained_length
 
     def encoder_key(self, width: int) -> str:
         """Core's name for this family's encoder of that hidden width. LoRA keys start with it."""
@@ -118,7 +143,12 @@ class Family:
         return official.get(width, unusual)
 
     def is_latent(self, shape: Sequence[int]) -> bool:
-        return len(shape) == self.latent_rank and shape[1] == self.latent_channels
+        """Of pictures: a time axis must have one frame."""
+        return len(shape) == self.latent_rank and shape[1] == self.latent_channels and set(shape[2:-2]) <= {1}
+
+    def latent_shape(self, batch: int, width: int, height: int) -> tuple[int, ...]:
+        frames = (1,) * (self.latent_rank - 4)
+        return batch, self.latent_channels, *frames, height // self.latent_scale, width // self.latent_scale
 
     def bf16_file(self, name: str) -> str:
         """The official unquantised file whose name is the most like `name`."""
@@ -132,6 +162,10 @@ class Family:
         if width % step or height % step:
             nearest = " x ".join(str(max(1, round(side / step)) * step) for side in (width, height))
             raise QwenBridgeError(f"{given} {self.title} needs multiples of {step}: the nearest is {nearest}.")
+
+
+def _after_system(text: str) -> str:
+    return f"<|im_start|>system\n{text}<|im_end|>\n{_USER_TURN}"
 
 
 def _both_ways(*sizes: tuple[int, int]) -> tuple[tuple[int, int], ...]:
@@ -218,7 +252,7 @@ QWEN_IMAGE_21 = Family(
     name="qwen_image_21",
     title="Qwen-Image 2.1",
     template=Template(
-        "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n" + _USER_TURN,
+        _after_system("Comprehend and analyze the provided prompt."),
         _ASSISTANT_TURN,
         empty_prompt=" ",
         image_marker="<image{number}>" + _VISION_BLOCK,
@@ -227,7 +261,7 @@ QWEN_IMAGE_21 = Family(
     token_key="qwen3vl_8b",
     trained_length=None,
     padding_side="left",
-    encoder=EncoderUse("Qwen3-VL", layers=(-1,), dropped_turns=1),
+    encoder=EncoderUse("Qwen3-VL", layers=(-1,), dropped_turns=1, drops_image_rows=True),
     reference_rule="common_area",
     reference_name="<image{number}>",
     latent_channels=64,
@@ -244,8 +278,67 @@ QWEN_IMAGE_21 = Family(
     stock_tokenizers=("QwenImage21Tokenizer",),
     hand_over=HandOver("QwenImage21", "0.37.0"),
 )
+KREA_2 = Family(
+    name="krea_2",
+    title="Krea 2",
+    template=Template(
+        _after_system(_DESCRIBE),
+        _ASSISTANT_TURN,
+        image_marker="Picture {number}: " + _VISION_BLOCK,
+        opening_with_images=_after_system(_DESCRIBE_AN_EDIT),
+    ),
+    token_key="qwen3vl_4b",
+    trained_length=34 + 512,  # those that are cut, and those that stay
+    padding_side="right",
+    encoder=EncoderUse(
+        "Qwen3-VL", layers=tuple(range(2, 36, 3)), dropped_turns=1, dropped_tokens=3, resample="BILINEAR"
+    ),
+    reference_rule="two_areas",
+    reference_name="Picture {number}",
+    reference_method="index_timestep_zero",
+    reference_note="It follows references only with a LoRA for them, such as krea2_style_reference.safetensors.",
+    latent_channels=16,
+    latent_scale=8,
+    latent_rank=5,
+    token_side=16,
+    trained_sizes=((1024, 1024), (2048, 2048)),
+    reserve_bytes=3_500_000_000,
+    official_encoders=((2560, "qwen3vl_4b_fp8_scaled.safetensors"),),
+    official_vae="qwen_image_vae.safetensors",
+    vae_kind="wan_vae",
+    bf16_files=("krea2_turbo_bf16", "krea2_raw_bf16", "qwen3vl_4b_bf16"),
+    clip_type="krea2",
+    stock_tokenizers=("Krea2Tokenizer",),
+    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
+    newest_part="comfy.model_base:Krea2",
+)
+FLUX3_KLEIN = Family(
+    name="flux3_klein",
+    title="FLUX 3 klein",
+    template=Template(_USER_TURN, _ASSISTANT_TURN),
+    token_key="qwen3vl_4b",
+    trained_length=None,
+    padding_side="right",
+    encoder=EncoderUse("Qwen3-VL", layers=tuple(range(4, 33, 4)), padded_multiple=80, pad_position=1),
+    reference_rule="whole_or_capped",
+    reference_name="<ref_image_{index}>",
+    max_references=10,
+    latent_channels=128,
+    latent_scale=16,
+    token_side=16,
+    trained_sizes=((1024, 1024), (2048, 2048)),
+    reserve_bytes=3_000_000_000,
+    official_encoders=((2560, "qwen3vl_4b_int8_convrot.safetensors"),),
+    official_vae="flux2-vae.safetensors",
+    vae_kind="flux_vae",
+    bf16_files=("flux3-image-klein-bf16", "flux3-image-klein-base-bf16", "qwen3vl_4b_bf16"),
+    clip_type="flux3",
+    stock_tokenizers=("Flux3Tokenizer",),
+    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
+    hand_over=HandOver("Flux3", "0.41.0"),
+)
 
-FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21)}
+FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21, KREA_2, FLUX3_KLEIN)}
 
 
 def titles(where: Callable[[Family], object] = lambda family: True, joiner: str = "and") -> str:

@@ -14,7 +14,7 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..encoders.prepared import CONDITIONING_KEY
 from ..engine.step import Floats, Hook, Step
 from ..errors import QwenBridgeError, refuse
-from ..families import FAMILIES, MAX_REFERENCES, Family
+from ..families import FAMILIES, Family
 from ..notices import warn
 from .machine import Engine
 
@@ -62,6 +62,14 @@ class Bridge(ABC):
     def recognises(self, unet_config: Mapping[str, Any]) -> bool:
         """Whether a model from a stock loader is of this family."""
 
+    def text_width(self, unet_config: Mapping[str, Any]) -> int:
+        """Of a model from a stock loader. Token ids are one number wide."""
+        return int(unet_config.get(self.text_width_key, 1))
+
+    def variant(self, unet_config: Mapping[str, Any]) -> str | None:
+        """The model's recipe, in a family whose variants differ in their tensors."""
+        return None
+
     def torch_encoder(self, key: str, found: Mapping[str, Any]) -> type | None:
         """ComfyUI's class for the text encoder, given what `llama_detect` found. A `hand_over` needs none."""
         return None
@@ -84,6 +92,10 @@ class Bridge(ABC):
 
     def check_options(self, conds: Sequence[Cond], options: Options) -> None:
         """Refuse or mention the family's own settings that MLX does not follow."""
+        return
+
+    def check_sampling(self, unet_config: Mapping[str, Any], sampler: str, sigmas: torch.Tensor) -> None:
+        """Refuse or mention a sampler or a schedule that does not suit the model, on either engine."""
         return
 
     def prepare(self, conds: Sequence[Cond], origin: Origin, width: int, height: int) -> None:
@@ -135,19 +147,30 @@ class Bridge(ABC):
             raise QwenBridgeError(
                 f"{family.title} takes no reference images. Remove the node that adds them, such as ReferenceLatent."
             )
-        if len(latents) > MAX_REFERENCES:
-            raise QwenBridgeError(f"There are {len(latents)} references. The limit is {MAX_REFERENCES}: use fewer.")
+        if len(latents) > (limit := family.max_references):
+            raise QwenBridgeError(f"There are {len(latents)} references. The limit is {limit}: use fewer.")
         for number, latent in enumerate(latents, 1):
+            refuse_video(family, latent, f"Reference {number}")
             if not family.is_latent(latent.shape):
+                frames = " and one frame" if family.latent_rank > 4 else ""
                 raise QwenBridgeError(
                     f"Reference {number} has the shape {list(latent.shape)}, and {family.title}'s latents have "
-                    f"{family.latent_channels} channels. Encode it with {family.official_vae}."
+                    f"{family.latent_channels} channels{frames}. Encode it with {family.official_vae}."
                 )
             if len(latent) > 1:
                 warn(
                     f"Reference {number} is a batch of {len(latent)}, so each new picture sees only one of them. "
                     "To show it all, give the batch to QwenBridge Images."
                 )
+
+
+def refuse_video(family: Family, latent: torch.Tensor, name: str) -> None:
+    if latent.ndim == family.latent_rank == 5 and latent.shape[2] > 1:
+        raise QwenBridgeError(
+            f"{name} is a video of {latent.shape[2]} latent frames, and {family.title} draws pictures. The stock Load "
+            "VAE reads a batch of images as one video: use QwenBridge VAE Loader. For an empty latent, use Empty "
+            "Latent Image."
+        )
 
 
 def _refuse_patch(patch: host.BlockPatch) -> Hook:

@@ -10,7 +10,7 @@ from .. import host
 from ..errors import QwenBridgeError
 from ..families import Family
 from ..notices import warn
-from .family import Origin
+from .family import Origin, refuse_video
 from .negative import watching_negative
 from .workflow import typed_size
 
@@ -40,6 +40,11 @@ def attached_origin(model: ModelPatcher) -> Origin | None:
 
 def picture_size(family: Family, latent: torch.Tensor) -> tuple[int, int]:
     return latent.shape[-1] * family.latent_scale, latent.shape[-2] * family.latent_scale
+
+
+def sampler_name(sampler: Any) -> str:
+    """As KSampler lists it, if it is one of those."""
+    return str(getattr(getattr(sampler, "sampler_function", None), "__name__", "")).removeprefix("sample_")
 
 
 def refuse_non_finite(when: str) -> NoReturn:
@@ -83,6 +88,7 @@ def _guarded_run(
         )
     size = picture_size(family, latent)
     origin.bridge.prepare(conds, origin, *size)
+    origin.bridge.check_sampling(guider.model_patcher.model.model_config.unet_config, sampler_name(sampler), sigmas)
     _mention_other_size(family, typed_size() or guider.model_patcher.get_attachment(_SIZE_KEY) or size, size)
     if denoise_mask is not None:
         _mention_empty_masks(family, denoise_mask)
@@ -112,11 +118,12 @@ def _on_a_copy(executor: WrapperExecutor, x: torch.Tensor, *args: Any, **named: 
 
 
 def _check_latent(family: Family, latent: torch.Tensor) -> None:
+    refuse_video(family, latent, "The latent")
     if not family.is_latent(latent.shape):
+        axes = "one frame, a height and a width" if family.latent_rank > 4 else "only a height and a width"
         raise QwenBridgeError(
             f"The latent has the shape {list(latent.shape)}, and {family.title}'s have {family.latent_channels} "
-            "channels, then only a height and a width. Encode the image with this model's VAE, or use Empty Latent "
-            "Image."
+            f"channels, then {axes}. Encode the image with this model's VAE, or use Empty Latent Image."
         )
     family.check_size(*picture_size(family, latent), family.latent_scale)
     if not latent.isfinite().all():

@@ -14,8 +14,8 @@ from comfy.supported_models_base import ClipTarget
 
 from .. import host
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.qwen import TextEncoder, require_head
-from ..encoders.clip_tokenizer import Tokens, tokenizer_class
+from ..checkpoints.qwen import TextEncoder, require_head, require_tower
+from ..encoders.clip_tokenizer import Tokens, sequence_images, tokenizer_class
 from ..encoders.passthrough import id_extras
 from ..errors import QwenBridgeError
 from ..families import Family
@@ -25,8 +25,9 @@ from .family import Bridge, Origin
 from .guard import add_guard
 from .lora.checks import CheckedPatches
 from .torch_tensors import dense_state_dict, foreign_format, is_single_file, state_dict
+from .torch_tower import with_own_tower
 
-_CORE_NAMES = {"lm_head.weight": "model.lm_head.weight"}  # where core's encoders differ from the files
+_CORE_NAMES = {"lm_head.": "model.lm_head.", "model.visual.": "visual."}  # where core's encoders differ from the files
 
 
 def missing_family(family: Family) -> str | None:
@@ -127,10 +128,12 @@ def _built_clip(bridge: Bridge, checkpoint: Checkpoint[TextEncoder], key: str, d
     if family.hand_over:
         return comfy.sd.load_text_encoder_state_dicts([tensors], None, _clip_type(family), {}, disable_dynamic)
     dimensions = encoder.decoder.config() | {"final_norm": encoder.has_final_norm, "lm_head": encoder.has_head}
+    encoder_class = bridge.torch_encoder(key, comfy.sd.llama_detect([tensors]))
+    assert encoder_class is not None
     return comfy.sd.CLIP(
-        ClipTarget(tokenizer_class(family, key), bridge.torch_encoder(key, comfy.sd.llama_detect([tensors]))),
+        ClipTarget(tokenizer_class(family, key), with_own_tower(encoder_class, key, encoder)),
         parameters=comfy.utils.calculate_parameters(tensors),
-        state_dict=[{_CORE_NAMES.get(name, name): tensor for name, tensor in tensors.items()}],
+        state_dict=[comfy.utils.state_dict_prefix_replace(tensors, _CORE_NAMES)],
         model_options={f"{key}_model_config": dimensions},
         disable_dynamic=disable_dynamic,
     )
@@ -142,14 +145,15 @@ def _clip_type(family: Family) -> comfy.sd.CLIPType:
 
 def load_vae(checkpoint: Checkpoint[Any], device: torch.device | None = None) -> comfy.sd.VAE:
     tensors, metadata = dense_state_dict(checkpoint), None if checkpoint.is_part else dict(checkpoint.source.metadata)
-    remedy = f"Use {checkpoint.architecture.families[0].official_vae}."
+    architecture = checkpoint.architecture
+    remedy = f"Use {architecture.families[0].official_vae}."
     try:
         vae = comfy.sd.VAE(dict(tensors), device=device, metadata=metadata)
         vae.throw_exception_if_invalid()
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:200]
         raise QwenBridgeError(f"ComfyUI cannot build a VAE from {checkpoint.name} ({cause}). {remedy}") from error
-    weights = vae.first_stage_model.state_dict().values()
+    weights = (each for name, each in vae.first_stage_model.state_dict().items() if architecture.is_resident(name))
     if (needed := sum(weight.is_floating_point() for weight in weights)) > len(tensors):  # the rest would stay unset
         warn(f"{checkpoint.name} has {len(tensors)} of a VAE's {needed} tensors, so pictures may be wrong. {remedy}")
     host.set_reloader(vae.patcher, _vae_patcher, checkpoint, device)
@@ -169,15 +173,21 @@ def _encoder_patcher(
 
 
 class _WithIds:
-    """Core's encoder now adds the ids, and refuses to generate where it would take its embeddings for a head."""
+    """Core's encoder now adds the ids, and refuses work for which the file has no head or no vision tower."""
 
     family: Family
     checkpoint: Checkpoint[TextEncoder]
 
     def encode_token_weights(self, tokens: Tokens) -> tuple[Any, ...]:
+        self._check_images(tokens)
         states, pooled, *extras = super().encode_token_weights(tokens)  # type: ignore[misc]
         return states, pooled, {**(extras[0] if extras else {}), **id_extras(self.family, tokens)}
 
-    def generate(self, *args: Any, **options: Any) -> Any:
+    def generate(self, tokens: Tokens, *args: Any, **options: Any) -> Any:
         require_head(self.checkpoint)
-        return super().generate(*args, **options)  # type: ignore[misc]
+        self._check_images(tokens)
+        return super().generate(tokens, *args, **options)  # type: ignore[misc]
+
+    def _check_images(self, tokens: Tokens) -> None:
+        if sequence_images(tokens):
+            require_tower(self.checkpoint)

@@ -25,10 +25,12 @@ def foreign_format(checkpoint: Checkpoint[Any]) -> str | None:
 
 def is_single_file(checkpoint: Checkpoint[Any]) -> bool:
     """Whether ComfyUI's own loaders can take it by its path. They join a weight's pieces themselves."""
+
+    def in_file(stored: Stored) -> str:
+        return stored.parts["weight"].name.removeprefix("model.diffusion_model.").replace("_norm.scale", "_norm.weight")
+
     return len(checkpoint.source.paths) == 1 and all(
-        len(pieces) > 1
-        or pieces[0].parts["weight"].name.removeprefix("model.diffusion_model.") in (name, f"model.{name}")
-        for name, pieces in checkpoint.tensors.items()
+        len(pieces) > 1 or in_file(pieces[0]) in (name, f"model.{name}") for name, pieces in checkpoint.tensors.items()
     )
 
 

@@ -20,9 +20,10 @@ TIME_FEATURES = 256
 # More rows than a run of a VAE's layers may fall behind, so that none is ever handed an empty strip.
 MIN_STRIP_ROWS = 8
 
+_IN_A_STACK = r"(?:layers|blocks|refiner)(?:\.[a-z_]+)?\.\d+"  # such as "layers.3" or "mode_blocks.image.3"
 # The large matrices inside a stack of blocks. Embedders, modulation, output layers and the vision tower are not.
-_BLOCK_MATRIX = re.compile(r"(?!.*(?:visual|adaLN)).*(?:layers|blocks|refiner)\.\d+\..*\.weight")
-_BLOCK = re.compile(r".*?(?:layers|blocks|refiner)\.\d+(?=\.)")
+_BLOCK_MATRIX = re.compile(rf"(?!.*(?:visual|adaLN)).*{_IN_A_STACK}\..*\.weight")
+_BLOCK = re.compile(rf".*?{_IN_A_STACK}(?=\.)")
 
 
 class Architecture(ABC):
@@ -39,7 +40,7 @@ class Architecture(ABC):
     renames: ClassVar[tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]] = ()
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
-    prompt_stacks: ClassVar[tuple[str, ...]] = ()  # of blocks that run once for a prompt, and not at every step
+    norm_ending: ClassVar[str] = "weight"  # in ComfyUI's model, for what files call a norm's scale
     released_depths: ClassVar[Mapping[int, int]] = {}  # by width, the blocks in all stacks of a released model
 
     @property
@@ -65,6 +66,11 @@ class Architecture(ABC):
     def settings(self) -> dict[str, Any]:
         """The dimensions that shapes cannot tell, as a config.json would give them."""
         return {}
+
+    @property
+    def prompt_stacks(self) -> tuple[str, ...]:
+        """Of blocks that a picture from a prompt alone does not need at every step. They are the first to stream."""
+        return ()
 
     def is_resident(self, name: str) -> bool:
         """Whether a tensor stays in memory while the model is loaded."""

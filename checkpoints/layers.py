@@ -39,7 +39,7 @@ _COMPANIONS = {
 def is_companion(name: str) -> bool:
     """Whether a tensor only describes another."""
     ending = name.rpartition(".")[2]
-    return ending in _COMPANIONS or ending == "scaled_fp8"
+    return ending in _COMPANIONS or ending == "scaled_fp8" or name.endswith(".comfy_attention.config")
 
 
 def described_layers(source: Source) -> Mapping[str, Any]:
@@ -109,7 +109,8 @@ def fitted(stored: Stored, shape: Shape) -> Stored:
     is_padded = multiple and found == tuple(side + -side % multiple for side in shape)
     differs_by_ones = [side for side in found if side != 1] == [side for side in shape if side != 1]
     is_folded = len(shape) == 5 and found == (shape[0] * shape[1], *shape[2:])  # ggml has four axes at most
-    if is_padded or differs_by_ones or is_folded:
+    is_table = stored.format.is_dense and len(found) == 2 and shape == (math.prod(found),)  # of one vector's runs
+    if is_padded or differs_by_ones or is_folded or is_table:
         return replace(stored, shape=shape)
     if "biases" in stored.parts and (form := _affine_readings(stored.parts).get(shape[-1])):
         return replace(stored, format=form, shape=(found[0], shape[-1]))

@@ -16,6 +16,8 @@ _ADD_ONS: tuple[Lookalike, ...] = (
 _OTHER_MODELS: tuple[Lookalike, ...] = (
     (("layers.0.pre_feedforward_layernorm.",), "a Gemma language model"),
     (("double_blocks.0.img_mod.lin.",), "a FLUX.1 model"),
+    (("patch_embedding.", "blocks.0.cross_attn."), "a Wan video model"),
+    (("patch_embedding.", "condition_embedder.time_proj."), "a Wan video model"),
     (("input_blocks.0.0.",), "a Stable Diffusion model"),
     (("encoder.block.0.layer.0.SelfAttention.",), "a T5 text encoder"),
     (("text_model.encoder.layers.",), "a CLIP text encoder"),

@@ -30,7 +30,7 @@ def _usual_name(name: str, kind: type[Architecture]) -> tuple[str, int, bool]:
         name = re.sub(pattern, replacement, name)
     module, dot, ending = name.rpartition(".")
     if ending == "scale":  # Black Forest Labs' word for a norm's weight
-        ending = "weight"
+        ending = kind.norm_ending
     for pattern, other in kind.swapped_names.items():
         if usual := translate(module, other, pattern):
             return f"{usual}.{ending}", 0, True

@@ -1,5 +1,6 @@
 """ComfyUI's tokenizer classes for every family, and the sequences of (token, weight) pairs that they give."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -10,7 +11,7 @@ from comfy import sd1_clip
 
 from .. import host
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, IMAGE_PAD_ID, PAD_ID, Family, Template
+from ..families import FAMILIES, IMAGE_PAD_ID, PAD_ID, TURN_START_ID, Family, Template
 from .prompt import PromptTokenizer
 from .vocabulary import qwen_vocabulary
 
@@ -18,13 +19,13 @@ if TYPE_CHECKING:
     from comfy.sd import CLIP
     from tokenizers import Tokenizer
 
-Tokens = dict[
-    str, Any
-]  # what `clip.tokenize` returns: {key: [sequence]}, and "keep_vision" where the encoder sees images
+# What `clip.tokenize` returns: {key: [sequence]}, and "keep_vision" where the encoder would drop an image's rows.
+Tokens = dict[str, Any]
 TokenSequence = list[tuple[Any, ...]]
 
 VISION_BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
 _NO_THINKING = "<think>\n\n</think>\n\n"
+_REPLY_START = "<|im_start|>assistant"
 _CHAT_TURN = Template("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n", image_marker=VISION_BLOCK)
 
 # By name, because not every ComfyUI has them all.
@@ -32,11 +33,31 @@ _STOCK_TOKENIZERS = {name: family for family in FAMILIES.values() for name in fa
 
 
 def encoder_sees_images(family: Family) -> bool:
-    return family.encoder is not None and family.encoder.vision
+    """With a prompt. Any encoder that has a tower can see them when it generates text."""
+    return family.encoder is not None and family.encoder.vision and family.template.image_marker is not None
+
+
+def with_vision_choice(family: Family, tokens: Tokens, keep_vision: bool = False) -> Tokens:
+    return {**tokens, "keep_vision": keep_vision} if family.encoder and family.encoder.drops_image_rows else tokens
 
 
 def padded_length(family: Family) -> int:
     return family.encoder.padded_length if family.encoder else 0
+
+
+def rounded_length(family: Family, length: int) -> int:
+    """With the pads that the family adds up to a multiple."""
+    return length + -length % (family.encoder.padded_multiple if family.encoder else 1)
+
+
+def rows_cut(family: Family, ids: Sequence[int]) -> int:
+    """How many of the encoder's hidden states go from the front. A raw prompt may have no system turn to cut."""
+    use, turns = family.encoder, [0, *(index for index, token in enumerate(ids) if index and token == TURN_START_ID)]
+    if use is None or use.dropped_turns >= len(turns):
+        return 0
+    if use.dropped_turns and qwen_vocabulary().decode(ids[turns[use.dropped_turns] :][:2]) == _REPLY_START:
+        return 0
+    return min(turns[use.dropped_turns] + use.dropped_tokens, len(ids) - 1)
 
 
 class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
@@ -79,11 +100,13 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
         **others: Any,
     ) -> list[TokenSequence]:
         pictures = [picture for batch in (*images, image) if batch is not None for picture in _singly(batch)]
-        self._refuse_unreadable(pictures, others)
-        if prevent_empty_text:
-            text = text or " "
         # Only Generate Text passes both. It talks to the language model, which knows nothing of the picture model.
         chat = thinking is not None and min_length is not None
+        self._refuse_unreadable(pictures, others, chat)
+        if prevent_empty_text:
+            text = text or " "
+        if llama_template not in (None, "{}") and (markers := self._leading_markers(text, len(pictures))):
+            llama_template, text = llama_template.replace("{}", markers + "{}"), text.removeprefix(markers)
         family = replace(
             self.family,
             template=self._template(chat, llama_template, thinking),
@@ -98,10 +121,17 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
         if min_length is None:
             min_length = options.get(f"{self.embedding_key}_min_length", self.min_length)
         min_padding = options.get(f"{self.embedding_key}_min_padding", self.min_padding)
-        sequence = make_sequence(prompt.ids, pictures, max(min_length, len(prompt.ids) + min_padding))
+        length = max(min_length, len(prompt.ids) + min_padding)
+        sequence = make_sequence(prompt.ids, pictures, length if chat else rounded_length(self.family, length))
         if return_word_ids:  # as in core without weights: the text is word 1, padding word 0
             sequence = [(*pair, int(index < len(prompt.ids))) for index, pair in enumerate(sequence)]
         return [sequence]
+
+    def _leading_markers(self, text: str, images: int) -> str:
+        """TextEncodeQwenImageEditPlus writes the family's marker for each image before the user's text."""
+        marker = re.escape(self.family.template.image_marker or "").replace(re.escape("{number}"), "[0-9]{1,2}")
+        found = re.match(f"(?:{marker}){{{images}}}", text)
+        return found[0] if found else ""
 
     def _template(self, chat: bool, llama_template: str | None, thinking: bool | None) -> Template:
         template = _CHAT_TURN if chat else self.family.template
@@ -118,8 +148,9 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
             template, closing=template.closing.removesuffix(_NO_THINKING) + ("" if thinking else _NO_THINKING)
         )
 
-    def _refuse_unreadable(self, pictures: list[torch.Tensor], others: dict[str, Any]) -> None:
-        if pictures and not encoder_sees_images(self.family):
+    def _refuse_unreadable(self, pictures: list[torch.Tensor], others: dict[str, Any], chat: bool) -> None:
+        has_tower = self.family.encoder is not None and self.family.encoder.vision
+        if pictures and not (has_tower if chat else encoder_sees_images(self.family)):
             remedy = (
                 "Give references to QwenBridge Images instead." if self.family.reference_rule else "Disconnect them."
             )
@@ -143,7 +174,7 @@ class FamilyTokenizer(sd1_clip.SD1Tokenizer):
         self, text: str, return_word_ids: bool = False, *, keep_vision: bool = False, **options: Any
     ) -> Tokens:
         tokens = super().tokenize_with_weights(text, return_word_ids, **options)
-        return {**tokens, "keep_vision": keep_vision} if encoder_sees_images(self.family) else tokens
+        return with_vision_choice(self.family, tokens, keep_vision)
 
 
 @cache

@@ -7,7 +7,15 @@ import torch
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, Family
 from ..notices import notify, warn
-from .clip_tokenizer import VISION_BLOCK, Tokens, encoder_sees_images, family_of, make_sequence, padded_length
+from .clip_tokenizer import (
+    VISION_BLOCK,
+    encoder_sees_images,
+    family_of,
+    make_sequence,
+    padded_length,
+    rounded_length,
+    with_vision_choice,
+)
 from .prepared import CONDITIONING_KEY, Prepared, Prompt, References
 from .prompt import Overflow, PromptTokenizer
 from .reference_names import check_named_images
@@ -47,7 +55,8 @@ def encode_prompts(
     image_count = len(references.pictures) - references.has_layout if references is not None else 0
     for name, text in (("prompt", prompt), ("negative prompt", negative_prompt)):
         check_named_images(family, text, image_count, name)
-    trained = f" (trained on up to {family.trained_length:,})" if family.trained_length else ""
+    limit = family.trained_length_with(len(image_tokens))
+    trained = f" (trained on up to {limit:,})" if limit else ""
     notify(f"{family.title}: {len(positive.ids):,} tokens, negative {len(negative.ids):,}{trained}.")
 
     # The same tensors serve both prompts, so an encoder can run its vision tower once.
@@ -55,15 +64,15 @@ def encode_prompts(
     images = [torch.tensor(picture)[None] / 255 for picture in pictures]
 
     def encode(prepared: Prompt, ids: tuple[int, ...]) -> Conditioning:
-        tokens: Tokens = {clip.tokenizer.clip_name: [make_sequence(ids, images, padded_length(family))]}
-        if encoder_sees_images(family):
-            tokens["keep_vision"] = False
+        sequence = make_sequence(ids, images, rounded_length(family, max(len(ids), padded_length(family))))
+        tokens = with_vision_choice(family, {clip.tokenizer.clip_name: [sequence]})
         extras: dict[str, Any] = {
             "text_input_ids": torch.tensor([ids], dtype=torch.int64),
             CONDITIONING_KEY: Prepared(prepared, references),
         }
         if references is not None:
             extras["reference_latents"] = list(references.latents)
+            extras |= {"reference_latents_method": family.reference_method} if family.reference_method else {}
         return clip.encode_from_tokens_scheduled(tokens, add_dict=extras)
 
     return EncodedPrompts(encode(positive, positive_ids), encode(negative, negative_ids), len(positive.ids))

@@ -53,6 +53,8 @@ class References:
     vision: VisionInput | None = None  # of `vision_pictures`
     has_layout: bool = False
     latents: tuple["torch.Tensor", ...] = ()  # core's `reference_latents`; filled in by the Images node
+    # Left, top, right and bottom of the first image in the target, where it was mirrored outward to whole tokens.
+    crop: tuple[int, int, int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,8 @@ class PromptBatch:
 def opening_text(template: Template, images: int) -> str:
     """All that comes before the user's text, with one <|image_pad|> for each image."""
     markers = ((template.image_marker or "").format(number=index + 1) for index in range(images))
-    return template.opening + template.image_separator.join(markers)
+    opening = template.opening_with_images if images and template.opening_with_images else template.opening
+    return opening + template.image_separator.join(markers)
 
 
 def expand_image_pads(ids: Sequence[int], image_tokens: Sequence[int]) -> tuple[int, ...]:
@@ -107,7 +108,8 @@ class PromptTokenizer:
         frame = self._frame(image_tokens, raw, system_prompt, name)
         tokens = frame.tokenize(text)
         length = frame.length(tokens)
-        limit = self.family.trained_length if max_length is None else whole_number("max_length", max_length)
+        trained = self.family.trained_length_with(len(image_tokens))
+        limit = trained if max_length is None else whole_number("max_length", max_length)
         kept, notice = text, ""
         if limit is not None and length > limit:
             bound = f"the {limit:,} that {self.family.title} was trained on" if max_length is None else f"{limit:,}"

@@ -10,6 +10,7 @@ _MENTION = re.compile(
     r"<?(?:(?<![a-z])(?:image|picture|figure)[ _]?|图片?)([0-9]{1,2})(?![0-9a-z%°]|[.:/][0-9]| ?(?:times|x)\b)>?",
     re.IGNORECASE,
 )
+_TAG_FROM_0 = re.compile(r"<?ref_image_([0-9]{1,2})\b>?", re.IGNORECASE)
 _LETTERING = re.compile(r'"[^"]*"|“[^”]*”')
 
 
@@ -17,12 +18,14 @@ def reference_name(family: Family, number: int, count: int) -> str | None:
     """What to call image `number` of `count` in a prompt. None where the family's authors describe it instead."""
     if family.reference_name is None:
         return None
-    return "the image" if count == 1 else family.reference_name.format(number=number)
+    return "the image" if count == 1 else family.reference_name.format(number=number, index=number - 1)
 
 
 def named_images(prompt: str) -> dict[str, int]:
     """Each wording with which the prompt names an image, and its number. Text in quotes is to be drawn."""
-    found = {match[0]: int(match[1]) for match in _MENTION.finditer(_LETTERING.sub(" ", prompt))}
+    prompt = _LETTERING.sub(" ", prompt)
+    found = {match[0]: int(match[1]) + 1 for match in _TAG_FROM_0.finditer(prompt)}
+    found |= {match[0]: int(match[1]) for match in _MENTION.finditer(_TAG_FROM_0.sub(" ", prompt))}
     return {wording: number for wording, number in found.items() if number <= MAX_REFERENCES}
 
 
@@ -35,11 +38,12 @@ def check_named_images(family: Family, prompt: str, count: int, name: str = "pro
             warn(f"The {name} names {wording}, but this node gets no references. Connect QwenBridge Images.")
         elif not 1 <= number <= count:
             there = "there is only image 1" if count == 1 else f"the images are 1 to {count}"
-            warn(f"The {name} names {wording}, but {there}. QwenBridge Images shows the number of each.")
-        elif (tag := reference_name(family, number, count)) and _is_in_template(family, tag) and wording != tag:
+            which = f", which is image {number}" if _TAG_FROM_0.match(wording) else ""
+            warn(f"The {name} names {wording}{which}, but {there}. QwenBridge Images shows the number of each.")
+        elif (tag := reference_name(family, number, count)) and _is_label(family, tag) and wording != tag:
             warn(f"The {name} says {wording}, but {family.title} knows that image as {tag}. Write that instead.")
 
 
-def _is_in_template(family: Family, tag: str) -> bool:
-    """Whether the model sees this very label before the image, so that another wording is not the same to it."""
-    return re.sub("[0-9]+", "{number}", tag) in (family.template.image_marker or "")
+def _is_label(family: Family, tag: str) -> bool:
+    """Whether the model knows the image by this very text, so that another wording is not the same to it."""
+    return tag.startswith("<") or re.sub("[0-9]+", "{number}", tag) in (family.template.image_marker or "")

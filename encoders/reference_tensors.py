@@ -58,12 +58,14 @@ def encode_references(
 
 def empty_latent(references: References, batch_size: int) -> dict[str, Any]:
     family = FAMILIES[references.family]
-    scale = family.latent_scale
-    frames = (1,) * (family.latent_rank - 4)
-    samples = torch.zeros(
-        batch_size, family.latent_channels, *frames, references.height // scale, references.width // scale
-    )
-    return {"samples": samples, "downscale_ratio_spacial": scale}
+    samples = torch.zeros(family.latent_shape(batch_size, references.width, references.height))
+    return {"samples": samples, "downscale_ratio_spacial": family.latent_scale}
+
+
+def crop_region(references: References) -> dict[str, int]:
+    """For the stock Crop Image: the new picture without any mirrored margin."""
+    left, top, right, bottom = references.crop or (0, 0, references.width, references.height)
+    return {"x": left, "y": top, "width": right - left, "height": bottom - top}
 
 
 def previews(references: References) -> list[torch.Tensor]:
@@ -108,6 +110,13 @@ def _show_costs(references: References, images: Sequence[np.ndarray]) -> None:
         in_prompt = f" and {references.vision.token_counts[index]:,} in the prompt" if references.vision else ""
         wording = f" {_wording(family, index + 1, len(images))}" if index < len(images) else ""
         notify(f"{name}: seen at {width} x {height}, {width * height // token_area:,} tokens{in_prompt}.{wording}")
+    if references.crop:
+        notify(
+            "Image 1 is mirrored outward to whole tokens. Crop Image with this node's crop_region cuts the new "
+            "picture back to {width} x {height}.".format(**crop_region(references))
+        )
+    if family.reference_note:
+        notify(f"{family.title}: {family.reference_note}")
 
 
 def _wording(family: Family, number: int, count: int) -> str:

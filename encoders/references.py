@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES, Family, get_family
+from ..families import FAMILIES, MAX_PICTURE_SIDE, Family, get_family
 from ..notices import warn
-from . import references_latent, references_patch_budget
+from . import references_latent, references_patch_budget, references_two_areas, references_whole
 from .arguments import whole_number
 from .layout import Layout, parse_layout
 from .pixels import ImageLike, Size, as_list, checked_array, to_pillow
@@ -68,6 +68,16 @@ def _common_area(request: _Request) -> References:
     return references_latent.prepare_common_area(request.family, request.images, request.target, request.resolution)
 
 
+def _whole_or_capped(request: _Request) -> References:
+    if len(request.images) > 1:
+        return _megapixel_cap(request)
+    return references_whole.prepare(request.family, request.images[0], request.target, request.resolution)
+
+
+def _two_areas(request: _Request) -> References:
+    return references_two_areas.prepare(request.family, request.images, request.target, request.resolution)
+
+
 _RULES = {
     "patch_budget": Rule(
         _patch_budget,
@@ -78,6 +88,10 @@ _RULES = {
     ),
     "megapixel_cap": Rule(_megapixel_cap, references_latent.CAPPED_STEP, "only shrinks"),
     "common_area": Rule(_common_area, references_latent.COMMON_AREA_STEP, "also enlarges", keeps_alpha=True),
+    "whole_or_capped": Rule(
+        _whole_or_capped, references_latent.CAPPED_STEP, "only shrinks, and leaves a single image four times that area"
+    ),
+    "two_areas": Rule(_two_areas, references_two_areas.TARGET_STEP, "also enlarges"),
 }
 
 
@@ -124,7 +138,7 @@ def prepare_references(
     if not isinstance(layout, Layout | None):
         layout = parse_layout(layout)
     images = as_list(images)
-    _check_count(len(images), layout)
+    _check_count(len(images), layout, family.max_references)
     arrays = [checked_array(image, number) for number, image in enumerate(images, 1)]
     for number, image in enumerate(arrays, 1):
         if not rule.keeps_alpha and _has_transparency(image):
@@ -153,12 +167,12 @@ def _checked_target(family: Family, width: int, height: int, step: int) -> Size 
     return width, height
 
 
-def _check_count(count: int, layout: Layout | None) -> None:
+def _check_count(count: int, layout: Layout | None, limit: int) -> None:
     if count == 0:
         raise QwenBridgeError("There is no reference image. Connect at least one.")
-    if count + (layout is not None) > MAX_REFERENCES:
+    if count + (layout is not None) > limit:
         given = f"{count} reference images" + (" and a layout, which counts as one more" if layout else "")
-        raise QwenBridgeError(f"There are {given}. The limit is {MAX_REFERENCES}: use fewer.")
+        raise QwenBridgeError(f"There are {given}. The limit is {limit}: use fewer.")
     if layout is not None and len(layout.boxes) > count:
         raise QwenBridgeError(
             f"The layout has more boxes ({len(layout.boxes)}) than there are images ({count}). "

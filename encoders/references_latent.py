@@ -38,7 +38,7 @@ def _capped(family: Family, image: np.ndarray, resolution: int, number: int) -> 
             f"Image {number} comes to {scaled[0]} x {scaled[1]}, and {family.title} needs {CAPPED_STEP} pixels "
             f"each way. {remedy}"
         )
-    _check_area(cropped, number)
+    check_area(cropped, number)
     if min(width, height) < _SHORTEST_SIDE or max(width, height) > _LONGEST_ASPECT * min(width, height):
         warn(
             f"Image {number} is {width} x {height}. {family.title} is meant for sides of {_SHORTEST_SIDE} "
@@ -71,7 +71,7 @@ def _common_area_size(image: np.ndarray, resolution: int, number: int) -> Size:
         max(1, round(width / COMMON_AREA_STEP)) * COMMON_AREA_STEP,
         max(1, round(height / COMMON_AREA_STEP)) * COMMON_AREA_STEP,
     )
-    _check_area(size, number)
+    check_area(size, number)
     if max(size) > MAX_REFERENCE_ASPECT * min(size):
         raise QwenBridgeError(
             f"Image {number} is {image.shape[1]} x {image.shape[0]} and comes to {size[0]} x {size[1]}, which is "
@@ -86,7 +86,7 @@ def over_white(picture: Image.Image) -> Image.Image:
     return white
 
 
-def _check_area(size: Size, number: int) -> None:
+def check_area(size: Size, number: int) -> None:
     if math.prod(size) > MAX_PICTURE_SIDE**2:
         raise QwenBridgeError(
             f"Image {number} comes to {size[0]} x {size[1]}, more pixels than the limit of {MAX_PICTURE_SIDE} x "

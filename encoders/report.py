@@ -77,8 +77,9 @@ def _entry_report(tensor: "torch.Tensor", extras: dict[str, Any]) -> dict[str, A
         _mark_template(pieces, family)
 
     notes = _habit_notes("".join(piece["text"] if piece["role"] == "prompt" else "\n" for piece in pieces))
-    if family is not None and family.trained_length and len(ids) > family.trained_length:
-        notes.append(f"{len(ids) - family.trained_length:,} tokens lie past the length that the model was trained on.")
+    trained = family.trained_length_with(sum(piece["role"] == "image" for piece in pieces)) if family else None
+    if trained and len(ids) > trained:
+        notes.append(f"{len(ids) - trained:,} tokens lie past the length that the model was trained on.")
     if not tensor.any():
         notes.append("This conditioning has been zeroed out. The tokens are those from before.")
     elif tensor.shape[-1] == 1 and tensor.flatten().tolist() != extras["text_input_ids"].flatten().tolist():
@@ -89,7 +90,7 @@ def _entry_report(tensor: "torch.Tensor", extras: dict[str, Any]) -> dict[str, A
         "family": family and family.name,
         "title": family and family.title,
         "token_count": len(ids),
-        "trained_length": family and family.trained_length,
+        "trained_length": trained,
         "raw": bool(prompt and prompt.raw),
         "trimmed": prompt.trimmed if prompt else "",
         "pieces": pieces,

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .block_store import BlockStore
+from .memo import Memo
 from .passes import Pass
 from .reader import Arrays
 from .runtime import Runtime
@@ -61,8 +62,26 @@ class Blocks(Generic[Block]):
             yield
         return state
 
+    def shared(
+        self,
+        memo: Memo,
+        time: Any,
+        key: Any,
+        start: Callable[[], State],
+        call: Callable[[Block, State, Place], State],
+        hooks: Sequence[Hook],
+    ) -> Pass[State]:
+        """`in_turns`, once for all passes at this `time` that have an equal `key`. The first of them does the work."""
+        mine: list[State] = []
+        result = mine if hooks else memo.for_step(time, self._stack, key, lambda: mine)  # a hook is in no key
+        if result is mine:
+            mine.append((yield from self.in_turns(start(), call, hooks)))
+        else:
+            yield from self.sit_out()
+        return result[0]
+
     def sit_out(self) -> Pass[None]:
-        """Pauses as often, for a pass that takes another's result."""
+        """Pauses as often, for a pass that has no work in this stack."""
         for _ in range(len(self) + 1):
             yield
 

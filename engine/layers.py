@@ -1,7 +1,8 @@
 """The small pieces that the models share. Sequences are [T, width]: the engine runs one picture at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import mlx.core as mx
@@ -52,6 +53,15 @@ def _add_gated(x: mx.array, gate: mx.array, *values_and_scales: mx.array) -> mx.
 def add_gated(x: mx.array, gate: mx.array, *changes: Scaled) -> mx.array:
     """x + gate * the sum of the changes."""
     return _add_gated(x, gate, *(array for change in changes for array in (change.values, change.scale)))
+
+
+def add_gated_runs(xs: Sequence[mx.array], gates: Sequence[mx.array], *changes: Scaled) -> list[mx.array]:
+    """The same for runs of tokens that each have their own gate. The changes cover them all, in order."""
+    borders = pairwise(accumulate(map(len, xs), initial=0))
+    return [
+        add_gated(x, gate, *(change[start:end] for change in changes))
+        for x, gate, (start, end) in zip(xs, gates, borders, strict=True)
+    ]
 
 
 def silu(x: mx.array) -> mx.array:
@@ -148,15 +158,15 @@ def compact(k: mx.array, v: mx.array) -> KeysValues:
 
 
 class TimeEmbedding:
-    """Cosines and sines of a time from 0 to 1000, then linear, SiLU, linear. Gives [1, width]."""
+    """Cosines and sines of a time from 0 to 1000, then linear, activation, linear. Gives [1, width]."""
 
-    def __init__(self, weights: Weights, first: str, second: str) -> None:
+    def __init__(self, weights: Weights, first: str, second: str, activation: Layer = silu) -> None:
         self.first, self.second = weights.linear(first), weights.linear(second)
-        self.runtime = weights.runtime
+        self.activation, self.runtime = activation, weights.runtime
 
     def __call__(self, time: float) -> mx.array:
         half = TIME_FEATURES // 2
         frequencies = np.exp(np.float32(-math.log(10000)) * np.arange(half, dtype=np.float32) / half, dtype=np.float64)
         angles = np.float32(time) * frequencies.astype(np.float32)
         features = self.runtime.array(np.concatenate([np.cos(angles), np.sin(angles)])[None])
-        return self.second(silu(self.first(features)))
+        return self.second(self.activation(self.first(features)))

@@ -34,6 +34,7 @@ class Step(Generic[Text]):
     slots: tuple[int, ...] = ()  # for a model that puts references inside the text: the token that each goes before
     keeps_prefix: bool = True  # whether keys and values that no step changes are kept, or computed again to save memory
     isolates_references: bool = False  # references are at sigma 0 and attend only to each other
+    clean_references: bool = False  # references are at sigma 0, for a model that can take them either way
 
 
 class Place(NamedTuple):

@@ -41,12 +41,14 @@ class Model:
         padded_length: int = 0,
         images: tuple[Floats, Ids] | None = None,
         on_layer: Callable[[], None] = lambda: None,
+        pad_position: int | None = None,
     ) -> mx.array:
         """[T, width * len(layers)], layers counted from 1. `images` is the pixel values and their grids."""
         if images is None:
             length = len(ids)
             ids = np.pad(ids, (0, max(padded_length - length, 0)), constant_values=PAD_ID)
-            positions = np.concatenate([positions, np.arange(length, len(ids)).repeat(3).reshape(-1, 3)])
+            pads = np.arange(length, len(ids)) if pad_position is None else np.full(len(ids) - length, pad_position)
+            positions = np.concatenate([positions, pads.repeat(3).reshape(-1, 3)])
             attention = self._causal_then_pads(length)
             return self._states(self.decoder.embed(ids), positions, layers, lambda _: attention, on_layer, length)
 

@@ -26,10 +26,9 @@ def origin_of(model: ModelPatcher) -> Origin:
     engine = machine.torch_because(
         'The model is from a stock loader. For MLX, turn on "Run stock loaders on MLX" in Settings > QwenBridge.'
     )
-    text_width = config.get(bridge.text_width_key, 1)  # token ids are one number wide
     path = next(iter(host.source_files(model)), None)
     metadata = read_safetensors(path).metadata if path and path.suffix == ".safetensors" else {}
-    return Origin(bridge, engine, text_width, _listed_name(path) if path else None, metadata)
+    return Origin(bridge, engine, bridge.text_width(config), _listed_name(path) if path else None, metadata)
 
 
 def _listed_name(path: Path) -> str:

@@ -8,7 +8,7 @@ from ..encoders.clip_tokenizer import family_of
 from ..encoders.layout import Layout
 from ..encoders.prepared import References
 from ..encoders.reference_names import reference_name
-from ..encoders.reference_tensors import empty_latent, encode_references, previews
+from ..encoders.reference_tensors import crop_region, empty_latent, encode_references, previews
 from ..encoders.references import DEFAULT_RESOLUTION, reference_rule
 from ..families import FAMILIES, MAX_PICTURE_SIDE, MAX_REFERENCES
 from ..notices import warn
@@ -63,6 +63,10 @@ class Images(Node):
                 io.Image.Output(
                     display_name="preview", is_output_list=True, tooltip="Each image exactly as the model gets it."
                 ),
+                io.BoundingBox.Output(
+                    display_name="crop_region",
+                    tooltip="For Crop Image after VAE Decode. It cuts off a margin that was added to a single image.",
+                ),
             ],
         )
 
@@ -90,9 +94,8 @@ class Images(Node):
             for picture, caption in zip(pictures, _captions(references), strict=True)
         ]
         # Not under "images": the page draws those on whichever tab is open, and API clients take them for results.
-        return io.NodeOutput(
-            references, empty_latent(references, batch_size), pictures, ui={"qwenbridge_pictures": shown}
-        )
+        outputs = references, empty_latent(references, batch_size), pictures, crop_region(references)
+        return io.NodeOutput(*outputs, ui={"qwenbridge_pictures": shown})
 
 
 def _captions(references: References) -> list[str]:

@@ -41,13 +41,19 @@ class Recipe:
 
 
 def choose_recipe(
-    name: str, recipes: Iterable[Recipe], family: Family, file_name: str | None, metadata: Mapping[str, str]
+    name: str,
+    recipes: Iterable[Recipe],
+    family: Family,
+    file_name: str | None,
+    metadata: Mapping[str, str],
+    variant: str | None = None,
 ) -> Recipe:
-    """The recipe `name`, or for `auto` the one that the file's metadata or name points to."""
+    """The recipe `name`. For `auto` it is the `variant` that the tensors tell, or else as metadata or name say."""
     fitting = {recipe.name: recipe for recipe in recipes if recipe.family == family}
     remedy = f"Set recipe to one of: {', '.join(fitting)}."
     if name == AUTO:
-        if (found := _from_file(fitting.values(), names.stem_of(file_name or ""), metadata)) is None:
+        by_tensors = (variant, "the model has that variant's tensors") if variant else None
+        if (found := by_tensors or _from_file(fitting.values(), names.stem_of(file_name or ""), metadata)) is None:
             raise QwenBridgeError(
                 f"recipe=auto cannot tell which {family.title} variant {file_name or 'this model'} is: "
                 f"its name and metadata point to no single one, and all variants have the same shapes. {remedy}"
@@ -57,6 +63,8 @@ def choose_recipe(
             notify(f"recipe=auto chose {name}, because {reason}.")
     if name not in fitting:
         raise QwenBridgeError(f"The recipe {name} is not for {family.title}. {remedy}")
+    if variant not in (None, name):
+        warn(f"By its tensors this model takes {variant}, not {name}. Unless a LoRA needs that, set recipe to auto.")
     return fitting[name]
 
 

@@ -81,7 +81,7 @@ def _step(denoiser: Denoiser, sigma: float) -> Step[Any]:
     if family.encoder is None:
         ids = _ids(_TEXT)
         text = TokenPrompt(ids, np.concatenate([text_positions(ids.tolist()), patch_positions(grids)]))
-    return Step(latent, sigma, text, tuple(references), slots=(_TEXT // 2,) * len(references))
+    return Step(latent, sigma, text, tuple(references), next_sigma=sigma / 2, slots=(_TEXT // 2,) * len(references))
 
 
 def _denoised(weights: Weights) -> Results:

@@ -19,8 +19,8 @@ Words = tuple[str, ...]
 # What trainers put before a module's path, in any order and number: base_model.model., lora_unet__, pipe.dit.
 _WRAPPERS = {"base", "diffusion", "dit", "lora", "lycoris", "model", "module", "net", "pipe", "transformer", "unet"}
 _ENCODER_WRAPPERS = {"encoder", "encoders", "te", "te1", "text"}
-# What torch.compile and distributed training put anywhere in it.
-_INSERTED = re.compile(r"_orig_mod|_(?:checkpoint|fsdp)_wrapped_module")
+# What torch.compile and distributed training put anywhere in it, and the 0 of to_out.0, which some tools drop.
+_INSERTED = re.compile(r"_orig_mod|_(?:checkpoint|fsdp)_wrapped_module|(?<=to_out)[._]0\b")
 
 
 def words(name: str) -> Words:

@@ -199,9 +199,9 @@ def _remedy(run: Run, room: int) -> str:
             )
     if _BROWNIAN.search(run.sampler) and replace(run, sampler="").least_need() <= room:
         return "With a sampler that is no DPM++ SDE one, such as euler, it fits."
-    batch, channels, rows, columns = run.shape
+    batch, family = run.shape[0], run.bridge.family
     for fewer in (batch >> halvings for halvings in range(1, batch.bit_length())):
-        if replace(run, shape=(fewer, channels, rows, columns)).least_need() <= room:
+        if replace(run, shape=family.latent_shape(fewer, *run.size)).least_need() <= room:
             return f"A batch of {fewer} fits."
     if setting := memory.setting_that_fits(
         run.plan, lambda plan: run.least_need(plan) + machine.memory_budget() - room
@@ -209,7 +209,6 @@ def _remedy(run: Run, room: int) -> str:
         return setting
     for eighths in range(7, 1, -1):
         width, height = (max(32, side * eighths // 8 // 32 * 32) for side in run.size)
-        scale = run.bridge.family.latent_scale
-        if replace(run, shape=(1, channels, height // scale, width // scale)).least_need() <= room:
+        if replace(run, shape=family.latent_shape(1, width, height)).least_need() <= room:
             return f"{'A' if batch == 1 else 'A single'} picture of {width} x {height} fits."
     return "Use fewer references or a lower resolution for them, a shorter prompt, or a smaller model."

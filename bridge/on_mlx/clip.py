@@ -10,18 +10,19 @@ import comfy.utils
 import numpy as np
 import torch
 from comfy.supported_models_base import ClipTarget
+from PIL import Image
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.memory_plan import Job
 from ...checkpoints.qwen import TextEncoder, require_tower
-from ...encoders.clip_tokenizer import Tokens, sequence_images, sequence_length, tokenizer_class
+from ...encoders.clip_tokenizer import Tokens, rows_cut, sequence_images, sequence_length, tokenizer_class
 from ...encoders.image_processor import ImageProcessor
 from ...encoders.passthrough import id_extras
 from ...encoders.positions import text_positions
 from ...encoders.prepared import CONDITIONING_KEY, VisionInput
 from ...engine.step import Floats, Ids
 from ...errors import QwenBridgeError
-from ...families import IMAGE_PAD_ID, TURN_START_ID, Family
+from ...families import IMAGE_PAD_ID, Family
 from ...notices import warn
 from .. import memory
 from ..lora.patches import EnginePatches
@@ -75,20 +76,18 @@ class MlxEncoder(MlxModule):
         layers = self.checkpoint.architecture.layer_numbers(self._layers)
         if images := sequence_images(tokens):
             require_tower(self.checkpoint)
-            vision = ImageProcessor()([image[0].cpu().float().numpy() for image in images])
+            processor = ImageProcessor(resample=Image.Resampling[self.use.resample])
+            vision = processor([image[0].cpu().float().numpy() for image in images])
             states = self._states(ids, layers, 0, vision)
         else:
-            length = sequence_length(tokens) if self.use.padded_length else 0
+            length = sequence_length(tokens) if self.use.reads_pads else 0
             key = (ids.tobytes(), *layers, length)
             states = self._recent.pop(key) if key in self._recent else self._states(ids, layers, length, None)
             self._recent = dict([*self._recent.items(), (key, states)][-RECENT_PROMPTS:])
 
         kept = np.ones(len(states), dtype=bool)
-        turns = [0, *np.flatnonzero(ids == TURN_START_ID)[1:]]  # where each starts
-        if self.use.dropped_turns < len(turns):  # a raw prompt may have fewer
-            kept[: turns[self.use.dropped_turns] + self.use.dropped_tokens] = False
-        if images and not tokens.get("keep_vision"):
-            # The denoiser puts each reference's latent where its vision tokens were.
+        kept[: rows_cut(self.family, ids.tolist())] = False
+        if images and self.use.drops_image_rows and not tokens.get("keep_vision"):
             is_pad = ids == IMAGE_PAD_ID
             kept &= ~is_pad
             firsts = np.flatnonzero(is_pad)[np.cumsum([0, *vision.token_counts[:-1]])]
@@ -105,7 +104,9 @@ class MlxEncoder(MlxModule):
         progress = comfy.utils.ProgressBar(max(layers))
         try:
             with self.computing(), memory_limit(limit):
-                states = model(ids, positions, layers, length, images, lambda: progress.update(1))
+                states = model(
+                    ids, positions, layers, length, images, lambda: progress.update(1), self.use.pad_position
+                )
                 states = to_numpy(model.final_norm(states) if self.use.final_norm else states)
         finally:
             memory.end_run(self)

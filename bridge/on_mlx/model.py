@@ -1,5 +1,6 @@
 """An MLX denoiser as ComfyUI's MODEL. Only the forward pass is MLX; all around it stays ComfyUI's."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import pairwise
@@ -23,6 +24,8 @@ from .options import hooks_for, mention_unknown
 from .patcher import MlxPatcher
 from .run import end_second_model, expect, prepare_second_model, run_on_mlx
 from .sharing import JoinsPrompts, own_conds
+
+_SAME_SIGMA = 2e-4  # ComfyUI's SDE samplers move a first sigma of 1 by up to 1e-4
 
 
 class MlxDenoiser(MlxModule):
@@ -87,7 +90,7 @@ class MlxDenoiser(MlxModule):
         if conds.get("control") is not None:
             refuse("ControlNet")
         steps = list(self._steps(x, timesteps, context, transformer_options, conds))
-        velocities = np.empty(x.shape, np.float32)
+        velocities = np.empty((*x.shape[:2], *x.shape[-2:]), np.float32)
         with self.computing(), memory_limit(self.run.mlx_limit) if self.run else nullcontext():
             for first in range(0, len(steps), self.together):
                 group = self.engine_model.together(steps[first : first + self.together])
@@ -95,16 +98,18 @@ class MlxDenoiser(MlxModule):
                     velocities[index] = to_numpy(group.pop(0))
                     if not np.isfinite(velocities[index]).all():
                         refuse_non_finite(f"at timestep {timesteps[index]:.4g} in {self.plan.precision}")
-        return torch.from_numpy(velocities).to(x.device)
+        return torch.from_numpy(velocities).reshape(x.shape).to(x.device)
 
     def _steps(
         self, x: torch.Tensor, timesteps: torch.Tensor, context: torch.Tensor, options: Options, conds: dict[str, Any]
     ) -> Iterator[Step[Any]]:
         """One for each picture of the batch."""
         hooks, next_sigma = hooks_for(self.bridge, options), _next_sigma(options)
-        batches = [_floats(batch) for batch in conds.get("ref_latents") or ()]
+        batches = [_pictures(batch) for batch in conds.get("ref_latents") or ()]
         sigmas = _floats(timesteps) / np.float32(self.bridge.timestep_scale)
-        for index, (latent, sigma, text) in enumerate(zip(_floats(x), sigmas.tolist(), _floats(context), strict=True)):
+        for index, (latent, sigma, text) in enumerate(
+            zip(_pictures(x), sigmas.tolist(), _floats(context), strict=True)
+        ):
             own, length = own_conds(conds, index)
             references = tuple(batch[index] for batch in batches)
             step = self.bridge.step(Step(latent, sigma, text[:length], references, next_sigma, hooks), own, options)
@@ -118,11 +123,18 @@ def _floats(tensor: torch.Tensor) -> Floats:
     return floats
 
 
+def _pictures(latents: torch.Tensor) -> Floats:
+    """[B, C, H, W]. The guard has made sure that a time axis has one frame."""
+    return _floats(latents.flatten(1, -3))
+
+
 def _next_sigma(options: Options) -> float | None:
     """What follows the current sigma in the run's schedule, if it is one of that schedule's."""
     if "sample_sigmas" not in options or "sigmas" not in options:
         return None
-    return dict(pairwise(_floats(options["sample_sigmas"]).tolist())).get(float(_floats(options["sigmas"]).max()))
+    following, sigma = dict(pairwise(_floats(options["sample_sigmas"]).tolist())), float(options["sigmas"].max())
+    nearest = min(following, key=lambda each: abs(each - sigma), default=math.inf)
+    return following[nearest] if abs(nearest - sigma) < _SAME_SIGMA else None
 
 
 def load_denoiser(origin: Origin, model_class: Callable[[Any], Any], job: Job, plan: Plan) -> MlxPatcher:

@@ -15,7 +15,7 @@ from ...errors import USE_TORCH, refuse
 from ...notices import notify, warn
 from .. import memory
 from ..family import Bridge, Cond
-from ..guard import attached_origin
+from ..guard import attached_origin, sampler_name
 from .admission import Run, admit
 from .options import hooks_for
 from .patcher import MlxPatcher
@@ -40,10 +40,9 @@ def run_on_mlx(
     """An OUTER_SAMPLE wrapper, inside the guard's."""
     guider = executor.class_obj
     used, idle = _conds_by_use(guider)
-    name = getattr(getattr(sampler, "sampler_function", None), "__name__", "")
     options, joins = guider.model_options["transformer_options"], may_join(guider.model_options)
     try:
-        _begin(Run(guider.model_patcher, used, noise.shape, options, idle, name, joins))
+        _begin(Run(guider.model_patcher, used, noise.shape, options, idle, sampler_name(sampler), joins))
         start = perf_counter()
         result = executor(noise, latent, sampler, *args, **named)
     finally:
@@ -145,7 +144,7 @@ def _mention_wait(run: Run, waited: float, seconds: float, beside: int) -> None:
 
 
 def _refuse_extras(bridge: Bridge, conds: Sequence[Cond]) -> None:
-    pads_are_read = bridge.family.encoder is not None and bridge.family.encoder.padded_length > 0
+    pads_are_read = bridge.family.encoder is not None and bridge.family.encoder.reads_pads
     for cond in conds:
         for key, title in {**_REFUSED_EXTRAS, **bridge.refused_extras}.items():
             if cond.get(key) is not None:

@@ -1,7 +1,5 @@
 """Z-Image: caption and picture are refined apart, then pass one stack of blocks together."""
 
-from collections.abc import Sequence
-
 import mlx.core as mx
 import numpy as np
 
@@ -21,7 +19,7 @@ from ...engine.memo import Memo
 from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
 from ...engine.scaled import Scaled
-from ...engine.step import Floats, Hook, Place, Step
+from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
 from .tensors import PATCH, ROPE_AXES, ROPE_THETA, TOKEN_MULTIPLE
 
@@ -69,7 +67,6 @@ class Model(Denoiser):
         self.final_modulation = weights.linear("final_layer.adaLN_modulation.1")
         self.final_linear = weights.linear("final_layer.linear")
         self.memo = Memo()
-        self._sigma: float | None = None
 
     def forward(self, step: Step[Floats]) -> Pass[mx.array]:
         """The velocity, [16, H, W] as the latent is."""
@@ -83,21 +80,20 @@ class Model(Denoiser):
 
         # Positive and negative share the refined picture. The caption's length moves all its tokens alike, which
         # rotary attention cannot see, unless there are pad tokens: those stay at position 0.
-        if sigma != self._sigma:
-            self.memo.forget("picture")
-            self._sigma = sigma
         key = (latent, start if rows * columns % TOKEN_MULTIPLE else 0)
-        mine: list[mx.array] = []
-        refined = mine if step.hooks else self.memo.get("picture", key, lambda: mine)  # a hook is in no key
-        if refined is mine:
-            mine.append((yield from self._picture(latent, rope[start:], time, step.hooks)))
-        else:
-            yield from self.noise_refiner.sit_out()
+        refined = yield from self.noise_refiner.shared(
+            self.memo,
+            sigma,
+            key,
+            lambda: self._embed(latent),
+            lambda block, x, _: block(x, rope[start:], time),
+            step.hooks,
+        )
 
         def through(block: Block, x: mx.array, place: Place) -> mx.array:
             return block(x, rope, time, slice(start, end) if place.is_last else ALL_TOKENS)
 
-        x = yield from self.layers.in_turns(mx.concatenate([caption, *refined]), through, step.hooks)
+        x = yield from self.layers.in_turns(mx.concatenate([caption, refined]), through, step.hooks)
         x = self.final_linear(modulated(x, self.final_modulation(silu(time))[0]))
         patches = x.reshape(rows, columns, PATCH, PATCH, channels).transpose(4, 0, 2, 1, 3)
         return -patches.reshape(channels, rows * PATCH, columns * PATCH)[:, :height, :width]
@@ -107,12 +103,11 @@ class Model(Denoiser):
         rope = self._rope(len(x), 0, 0)
         return self.context_refiner.run(x, lambda block, x, _: block(x, rope))
 
-    def _picture(self, latent: Floats, rope: Rope, time: mx.array, hooks: Sequence[Hook]) -> Pass[mx.array]:
+    def _embed(self, latent: Floats) -> mx.array:
         channels, height, width = latent.shape
         even = np.pad(latent, ((0, 0), (0, -height % PATCH), (0, -width % PATCH)), mode="wrap")
         patches = self.runtime.array(even).reshape(channels, -1, PATCH, even.shape[2] // PATCH, PATCH)
-        x = _filled(self.x_embedder(patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)), self.x_pad_token)
-        return self.noise_refiner.in_turns(x, lambda block, x, _: block(x, rope, time), hooks)
+        return _filled(self.x_embedder(patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)), self.x_pad_token)
 
     def _rope(self, caption_length: int, rows: int, columns: int) -> Rope:
         caption = np.arange(1, caption_length + 1)[:, None] * np.array([1, 0, 0])

@@ -26,7 +26,6 @@ class ZImage(Denoiser):
     modulation_width: int = 256
 
     family = Z_IMAGE
-    prompt_stacks = ("context_refiner",)
     signature = ("cap_embedder.1.weight", "cap_pad_token", "x_embedder.weight", "final_layer.linear.weight")
     other_names: ClassVar = {
         "*.attention.qkv": ("*.attention.to_q", "*.attention.to_k", "*.attention.to_v"),
@@ -44,6 +43,10 @@ class ZImage(Denoiser):
     released_depths: ClassVar = {3840: 34}
     ignored_prefixes = ("norm_final.",)
     lookalikes = ((("cap_embedder.", "siglip_embedder."), "Z-Image Omni, not Z-Image Turbo or base"),)
+
+    @property
+    def prompt_stacks(self) -> tuple[str, ...]:
+        return ("context_refiner",)
 
     @classmethod
     def from_shapes(cls, shapes: Shapes, config: Config) -> "ZImage":

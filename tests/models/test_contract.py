@@ -1,14 +1,17 @@
 """What every family in the registry must do. A new one inherits these tests once it has tiny files."""
 
 import gc
+from dataclasses import replace
 
 import comfy.model_management
 import comfy.sample
 import comfy.samplers
 import mlx.core as mx
+import nodes
 import numpy as np
 import pytest
 import torch
+from mlx.utils import tree_map
 
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge import models as registry
@@ -75,7 +78,7 @@ def test_every_recipe_draws_a_picture_of_the_size_asked_for(family, loaded, prom
         latent = calls.sample(loaded.model, prompts, calls.empty_latent(96, 64), recipe=recipe.name, cfg=0)
         assert family.is_latent(latent.shape)
     with torch.inference_mode():
-        picture = loaded.vae.decode(latent)
+        (picture,) = nodes.VAEDecode().decode(loaded.vae, {"samples": latent})
     assert picture.shape == (1, 64, 96, 4 if family.vae_has_alpha else 3) and picture.std() > 0
 
 
@@ -131,11 +134,13 @@ def test_a_job_that_cannot_fit_is_refused(monkeypatch, loaded, draw):
 def test_a_step_knows_its_sigma_and_the_next(monkeypatch, family, loaded, draw):
     steps, model_class = [], registry.denoiser_class(family)
     forward = model_class.forward
-    monkeypatch.setattr(model_class, "forward", lambda model, each: steps.append(each) or forward(model, each))
+    monkeypatch.setattr(
+        model_class, "forward", lambda model, each: steps.append(each) or forward(model, replace(each, next_sigma=0))
+    )
     model = loaded.model
     sigmas = torch.tensor([0.9, 0.5, 0.0])
     prompts = calls.encode(loaded.clip)
-    start = torch.zeros(1, family.latent_channels, *[64 // family.latent_scale] * 2)
+    start = torch.zeros(family.latent_shape(1, 64, 64))
     for sampler, expected in (("euler", [(0.9, 0.5), (0.5, 0)]), ("dpm_2", [(0.9, 0.5), (0.67, None), (0.5, 0)])):
         steps.clear()
         with torch.inference_mode():
@@ -168,7 +173,7 @@ def test_a_hook_meets_every_block_of_a_step_in_order_and_changes_the_result(monk
     class Halving(Hook):
         def after_block(self, state, place):
             places.append(place)
-            return state / 2 if place.number == 0 and isinstance(state, mx.array) else state
+            return tree_map(lambda array: array / 2, state) if place.number == 0 else state
 
     weights = open_weights(engine_file)
     model = registry.denoiser_class(family)(weights)

@@ -1,10 +1,12 @@
-"""Z-Image, FLUX.2 klein and Qwen-Image 2.1 on MLX against ComfyUI's and diffusers' modules, in float32."""
+"""The denoisers that take a text encoder, on MLX, against ComfyUI's and diffusers' modules, in float32."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from diffusers import Flux2KleinPipeline
+from diffusers import Flux2KleinPipeline, Krea2Pipeline
+from diffusers.modular_pipelines.flux3.before_denoise import Flux3TextRoPEInputsStep, _prepare_image_ids
+from einops import rearrange
 
 from qwenbridge.engine.step import Step
 from qwenbridge.models import denoiser_class
@@ -16,6 +18,8 @@ SIGMA = 0.7
 # Two heads, so that mixing them up shows.
 KLEIN = replace(tiny.FLUX2_KLEIN, width=256, mlp_width=768)
 QWEN = replace(tiny.QWEN_IMAGE_21, width=256, mlp_width=768)
+KREA = replace(tiny.KREA_2, width=512, mlp_width=1408, key_heads=2)
+FLUX3 = replace(tiny.FLUX3_KLEIN, width=256, mlp_width=768, early_depth=2)
 
 
 def batch(array):
@@ -122,3 +126,66 @@ def test_qwen_image_21_equals_diffusers(qwens, size, sizes, slots):
     )
     expected = output.sample[0, -latent[0].size :].T.reshape(latent.shape)
     assert relative_error(ours(Step(latent, SIGMA, text, references, slots=slots)), expected) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def kreas(tmp_path_factory):
+    return built(tmp_path_factory, KREA, oracles.core_krea_2, oracles.diffusers_krea_2)
+
+
+@pytest.mark.parametrize(
+    ("size", "sizes", "method"),
+    [((7, 9), (), None), ((4, 6), ((3, 4), (6, 2)), "index"), ((5, 6), ((3, 4), (6, 2)), "index_timestep_zero")],
+    ids=["odd", "references at the picture's sigma", "references at 0"],
+)
+def test_krea_2_equals_core(kreas, size, sizes, method):
+    ours, core, _ = kreas
+    latent, text = noise(16, *size), noise(7, KREA.text_width)
+    references = tuple(noise(16, *each) for each in sizes)
+    conds = {"ref_latents": list(map(batch, references)), "ref_latents_method": method}
+    expected = core(batch(latent), torch.tensor([SIGMA]), batch(text), **conds)[0]
+    step = Step(latent, SIGMA, text, references, clean_references=method == "index_timestep_zero")
+    assert relative_error(ours(step), expected) < 1e-4
+
+
+def test_krea_2_equals_diffusers(kreas):
+    ours, _, theirs = kreas
+    latent, text = noise(16, 6, 10), noise(9, KREA.text_width)
+    patches = rearrange(batch(latent), "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2)
+    positions = Krea2Pipeline.prepare_position_ids(len(text), 3, 5, "cpu")
+    (output,) = theirs(patches, batch(text).unflatten(2, (12, -1)), torch.tensor([SIGMA]), positions).sample
+    expected = rearrange(output, "(h w) (c y x) -> c (h y) (w x)", h=3, y=2, x=2)
+    assert relative_error(ours(Step(latent, SIGMA, text)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("is_flow_map", [False, True], ids=["base", "distilled"])
+def test_flux3_klein_equals_diffusers_for_passes_that_share_some_of_their_work(tmp_path_factory, is_flow_map):
+    ours, theirs = built(tmp_path_factory, replace(FLUX3, is_flow_map=is_flow_map), oracles.diffusers_flux3_klein)
+
+    def expected(step):
+        ids = [
+            _prepare_image_ids(*each.shape[1:], 0.5, -number)
+            for number, each in enumerate((step.latent, *step.references))
+        ]
+        output = theirs(
+            tokens(step.latent),
+            batch(step.text),
+            torch.tensor([step.sigma]),
+            ids[0],
+            Flux3TextRoPEInputsStep._prepare_text_ids(batch(step.text)),
+            *((tokens(*step.references), torch.cat(ids[1:])) if step.references else ()),
+            target_timestep=torch.tensor([step.next_sigma]) if is_flow_map else None,
+        )
+        return output.sample[0].T.reshape(step.latent.shape)
+
+    references = noise(128, 2, 3), noise(128, 4, 1)
+    for sigma, next_sigma in ((SIGMA, 0.4), (SIGMA, 0.1), (0.3, 0.1)):
+        edit = Step(noise(128, 3, 5), sigma, noise(7, FLUX3.text_width), references, next_sigma)
+        steps = [
+            replace(edit, references=()),
+            edit,
+            replace(edit, text=noise(4, FLUX3.text_width)),
+            replace(edit, latent=noise(128, 2, 2), references=references[::-1]),
+        ]
+        for step, velocity in zip(steps, ours.together(steps), strict=True):
+            assert relative_error(velocity, expected(step)) < 1e-4

@@ -23,6 +23,8 @@ DEEP = {
     "z_image": replace(tiny.Z_IMAGE, width=128, depth=6),
     "flux2_klein": replace(tiny.FLUX2_KLEIN, single_depth=6),
     "qwen_image_21": replace(tiny.QWEN_IMAGE_21, depth=8),
+    "krea_2": replace(tiny.KREA_2, depth=8),
+    "flux3_klein": replace(tiny.FLUX3_KLEIN, joint_depth=6),
 }
 
 
@@ -83,9 +85,9 @@ def with_references(family, prompts, count=1, side=32, batch=1):
     row, generator = FAMILIES[family], torch.Generator().manual_seed(side)
     if row.reference_rule is None or not count:
         return prompts[0], prompts[1]
-    cells = side // row.latent_scale
-    shape = (1, side, side, 3) if row.encoder is None else (batch, row.latent_channels, cells, cells)
+    shape = (1, side, side, 3) if row.encoder is None else row.latent_shape(batch, side, side)
     references = {"reference_latents": [torch.rand(shape, generator=generator) for _ in range(count)]}
+    references |= {"reference_latents_method": row.reference_method} if row.reference_method else {}
     return tuple(node_helpers.conditioning_set_values(each, references) for each in prompts[:2])
 
 

@@ -15,7 +15,7 @@ from support import tiny
 HIDREAM_O1 = replace(tiny.HIDREAM_O1, decoder=replace(tiny.HIDREAM_O1.decoder, vocabulary=128), tower=None)
 DENOISERS = {
     architecture.family.name: (architecture, denoiser_class(architecture.family))
-    for architecture in (HIDREAM_O1, tiny.Z_IMAGE, tiny.FLUX2_KLEIN, tiny.QWEN_IMAGE_21)
+    for architecture in (HIDREAM_O1, tiny.Z_IMAGE, tiny.FLUX2_KLEIN, tiny.QWEN_IMAGE_21, tiny.KREA_2, tiny.FLUX3_KLEIN)
 }
 
 
@@ -38,4 +38,18 @@ def step(family, model, seed=0, prompt=0, sigma=0.5, reference=0, **more):
         text, size, reference_size = noise(5, architecture.text_width, seed=prompt), (4, 4), (2, 2)
     references = (noise(row.latent_channels, *reference_size, seed=reference),) if row.reference_rule else ()
     latent = noise(row.latent_channels, *size, seed=seed)
-    return to_numpy(model(Step(latent, sigma, text, references, slots=(2,), isolates_references=True, **more)))
+    return to_numpy(
+        model(
+            Step(
+                latent,
+                sigma,
+                text,
+                references,
+                sigma / 2,
+                slots=(2,),
+                isolates_references=True,
+                clean_references=True,
+                **more,
+            )
+        )
+    )

@@ -6,6 +6,7 @@ from qwenbridge.families import FAMILIES
 from support import tiny
 from support.tiny_flux_vae import write_flux_vae
 from support.tiny_qwen_vae import tiny_qwen_vae, write_qwen_vae
+from support.tiny_wan_vae import write_wan_vae
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ FILES = {
             "tiny/qwen_image_2.1_bf16.safetensors", "tiny/qwen3vl_8b_bf16.safetensors",
             "tiny/qwen_image_2.1_vae_bf16.safetensors",
         ),
+        Files(
+            "krea_2", tiny.KREA_2, tiny.QWEN3_VL_4B,
+            "tiny/krea2_turbo_bf16.safetensors", "tiny/qwen3vl_4b_bf16.safetensors", "tiny/qwen_image_vae.safetensors",
+        ),
+        Files(
+            "flux3_klein", tiny.FLUX3_KLEIN, tiny.QWEN3_VL_4B,
+            "tiny/flux3-image-klein-bf16.safetensors", "tiny/qwen3vl_4b_bf16.safetensors", "tiny/flux2-vae.safetensors",
+        ),
     )
 }  # fmt: skip
 
@@ -54,6 +63,7 @@ def write_files(models):
     for family in ("z_image", "flux2_klein"):
         write_flux_vae(FAMILIES[family], models / "vae" / FILES[family].vae_name)
     write_qwen_vae(tiny_qwen_vae(), models / "vae" / FILES["qwen_image_21"].vae_name)
+    write_wan_vae(models / "vae" / FILES["krea_2"].vae_name)
     return FILES
 
 

@@ -6,9 +6,16 @@ With `tensors=None` a model stays on the meta device, which is enough to read it
 import comfy.ops
 import torch
 from comfy.ldm.flux.model import Flux
+from comfy.ldm.krea2.model import SingleStreamDiT
 from comfy.ldm.lumina.model import NextDiT
 from comfy.model_detection import detect_unet_config
-from diffusers import Flux2Transformer2DModel, QwenImage21Transformer2DModel, ZImageTransformer2DModel
+from diffusers import (
+    Flux2Transformer2DModel,
+    Flux3Transformer2DModel,
+    Krea2Transformer2DModel,
+    QwenImage21Transformer2DModel,
+    ZImageTransformer2DModel,
+)
 from diffusers.loaders import single_file_utils as converters
 from diffusers.models.transformers import transformer_flux2, transformer_z_image
 from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLForConditionalGeneration
@@ -111,6 +118,62 @@ def diffusers_qwen_image_21(architecture, tensors):
     )
 
 
+def core_krea_2(architecture, tensors):
+    fusion_heads = architecture.fusion_width // architecture.fusion_head_width
+    return _filled(
+        lambda: SingleStreamDiT(
+            features=architecture.width,
+            txtdim=architecture.fusion_width,
+            heads=architecture.width // HEAD,
+            kvheads=architecture.key_heads,
+            layers=architecture.depth,
+            txtheads=fusion_heads,
+            txtkvheads=fusion_heads,
+            operations=comfy.ops.disable_weight_init,
+        ),
+        tensors,
+    )
+
+
+def diffusers_krea_2(architecture, tensors):
+    fusion_heads = architecture.fusion_width // architecture.fusion_head_width
+    return _filled(
+        lambda: Krea2Transformer2DModel(
+            num_layers=architecture.depth,
+            num_attention_heads=architecture.width // HEAD,
+            num_key_value_heads=architecture.key_heads,
+            intermediate_size=architecture.mlp_width,
+            text_hidden_dim=architecture.fusion_width,
+            text_num_attention_heads=fusion_heads,
+            text_num_key_value_heads=fusion_heads,
+            text_intermediate_size=architecture.fusion_mlp_width,
+        ),
+        _renamed(converters.convert_krea2_transformer_checkpoint_to_diffusers, tensors),
+    )
+
+
+def diffusers_flux3_klein(architecture, tensors):
+    return _filled(
+        lambda: Flux3Transformer2DModel(
+            num_layers=architecture.early_depth,
+            num_single_layers=architecture.joint_depth,
+            num_attention_heads=architecture.width // HEAD,
+            joint_attention_dim=architecture.text_width,
+            flow_map=architecture.is_flow_map,
+        ),
+        _renamed(converters.convert_flux3_transformer_checkpoint_to_diffusers, tensors and with_split_qkv(tensors)),
+    )
+
+
+def with_split_qkv(tensors):
+    """FLUX 3 klein's tensors as its authors store them."""
+    split = {}
+    for name, tensor in with_scales(tensors).items():
+        names = [name.replace(".qkv.", f".{part}_proj.") for part in "qkv"] if ".qkv." in name else [name]
+        split |= zip(names, (each.clone() for each in tensor.chunk(len(names))), strict=True)
+    return split
+
+
 def _decoder_settings(decoder, **rope):
     return decoder.config() | {"head_dim": HEAD, "rope_parameters": {"rope_type": "default", **rope}}
 
@@ -138,7 +201,8 @@ def transformers_qwen3_vl(architecture, tensors):
             "deepstack_visual_indexes": list(tower.deepstack_blocks),
         },
     )
-    return _filled(lambda: Qwen3VLForConditionalGeneration(config), tensors and with_language_model(tensors))
+    tied = tensors and {"lm_head.weight": tensors["model.embed_tokens.weight"], **with_language_model(tensors)}
+    return _filled(lambda: Qwen3VLForConditionalGeneration(config), tied)
 
 
 def with_language_model(tensors):

@@ -1,0 +1,1 @@
+"""FLUX 3 klein: each stream has its own first blocks, and then all share the rest."""
