@@ -35,8 +35,9 @@ class Architecture(ABC):
     other_names: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # Modules whose other name holds the two halves of the weight the other way round.
     swapped_names: ClassVar[Mapping[str, str]] = {}
+    aliases: ClassVar[Mapping[str, str]] = {}  # yet another tool's name for a whole module, and the usual one
     # For spellings that only whole models have, and no LoRA: regular expressions and their replacements, which are
-    # applied to each name in this order and before the two tables above.
+    # applied to each name in this order and before the tables above.
     renames: ClassVar[tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]] = ()
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one

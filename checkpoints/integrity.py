@@ -26,9 +26,9 @@ def released_depth(checkpoint: Checkpoint[Any]) -> tuple[int, int | None]:
     return len(blocks), checkpoint.architecture.released_depths.get(checkpoint.architecture.width)
 
 
-def doubts(checkpoint: Checkpoint[Any]) -> Iterator[str]:
-    """What may be wrong with a file, but may also be meant."""
-    if checkpoint.architecture.released_depths:
+def doubts(checkpoint: Checkpoint[Any], is_pruned: bool = False) -> Iterator[str]:
+    """What may be wrong with a file, but may also be meant. `is_pruned` says that it lacks blocks on purpose."""
+    if checkpoint.architecture.released_depths and not is_pruned:
         depth, released = released_depth(checkpoint)
         if released is not None and depth < released:
             yield (

@@ -234,6 +234,12 @@ def without_tower(checkpoint: Checkpoint[TextEncoder]) -> Checkpoint[TextEncoder
     return replace(checkpoint, architecture=plain, tensors={name: checkpoint.tensors[name] for name in plain.shapes()})
 
 
+def without_head(checkpoint: Checkpoint[TextEncoder]) -> Checkpoint[TextEncoder]:
+    """For a file that lacks its last layers, from which a head would make nonsense."""
+    plain = replace(checkpoint.architecture, has_final_norm=False, has_head=False)
+    return replace(checkpoint, architecture=plain, tensors={name: checkpoint.tensors[name] for name in plain.shapes()})
+
+
 def require_head(checkpoint: Checkpoint[TextEncoder]) -> None:
     if not checkpoint.architecture.can_generate:
         raise QwenBridgeError(

@@ -29,6 +29,7 @@ def _usual_name(name: str, kind: type[Architecture]) -> tuple[str, int, bool]:
     for pattern, replacement in kind.renames:
         name = re.sub(pattern, replacement, name)
     module, dot, ending = name.rpartition(".")
+    module = kind.aliases.get(module, module)
     if ending == "scale":  # Black Forest Labs' word for a norm's weight
         ending = kind.norm_ending
     for pattern, other in kind.swapped_names.items():

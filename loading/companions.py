@@ -6,7 +6,7 @@ from typing import Any
 from ..checkpoints.architecture import Architecture, Denoiser, Role, Vae
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.integrity import doubts, released_depth
-from ..checkpoints.qwen import TextEncoder, without_tower
+from ..checkpoints.qwen import TextEncoder, without_head, without_tower
 from ..checkpoints.source import UnknownFileError
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, Family
@@ -66,7 +66,8 @@ def open_encoder(name: str | Path, family: Family, text_width: int | None = None
             "its vision tower is not used."
         )
         checkpoint = without_tower(checkpoint)
-    return _with_remarks(checkpoint)
+    is_pruned = depth == max(family.encoder.layers) < (released or 0)  # to the layers that are read, as mflux does
+    return _with_remarks(without_head(checkpoint) if is_pruned else checkpoint, is_pruned)
 
 
 def encoder_fits(encoder: Architecture, family: Family, text_width: int | None) -> bool:
@@ -109,10 +110,10 @@ def _what_it_is(checkpoint: Checkpoint[Any]) -> str:
     return f"{checkpoint.name} {'holds' if checkpoint.is_part else 'is'} {checkpoint.architecture.title}"
 
 
-def _with_remarks(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+def _with_remarks(checkpoint: Checkpoint[Any], is_pruned: bool = False) -> Checkpoint[Any]:
     for note in checkpoint.source.notes:
         notify(note)
-    for doubt in doubts(checkpoint):
+    for doubt in doubts(checkpoint, is_pruned):
         warn(doubt)
     if unused := checkpoint.unused:
         notify(f"{checkpoint.name} has {len(unused)} tensors that the model does not use, such as {unused[0]}.")

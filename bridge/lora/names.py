@@ -20,7 +20,7 @@ Words = tuple[str, ...]
 _WRAPPERS = {"base", "diffusion", "dit", "lora", "lycoris", "model", "module", "net", "pipe", "transformer", "unet"}
 _ENCODER_WRAPPERS = {"encoder", "encoders", "te", "te1", "text"}
 # What torch.compile and distributed training put anywhere in it, and the 0 of to_out.0, which some tools drop.
-_INSERTED = re.compile(r"_orig_mod|_(?:checkpoint|fsdp)_wrapped_module|(?<=to_out)[._]0\b")
+_INSERTED = re.compile(r"_orig_mod|_(?:checkpoint|fsdp)_wrapped_module|(?<=to_out)[._-]0\b")
 
 
 def words(name: str) -> Words:
@@ -29,7 +29,8 @@ def words(name: str) -> Words:
 
 
 def _wrapping(path: Words) -> Words:
-    return tuple(takewhile(lambda word: word in _WRAPPERS or word in _ENCODER_WRAPPERS, path))
+    found = tuple(takewhile(lambda word: word in _WRAPPERS or word in _ENCODER_WRAPPERS, path))
+    return found[:-1] if found[-1:] == ("text",) else found  # which starts a denoiser's module, such as text_fusion
 
 
 def is_for_encoder(name: str) -> bool:
@@ -69,6 +70,7 @@ def model_names(model: Any, kind: type[Denoiser]) -> Names:
         own[module] = target
         for part in other_names_of(kind, module, len(weight)):
             others[part.name] = target if part.rows == len(weight) else (target, (0, part.first_row, part.rows))
+    others |= {alias: own[module] for alias, module in kind.aliases.items()}
     for module, other in kind.swapped_names.items():
         others[other] = (f"diffusion_model.{module}.weight", None, comfy.utils.swap_scale_shift)
     paths = {words(name): target for name, target in (own | others).items()}

@@ -83,16 +83,17 @@ class Krea2(Denoiser):
             for other, name in _DIFFUSERS_VECTORS.items()
         ),
         (r"^txt_in\.norm\.weight", "txtmlp.0.scale"),
+        (r"^txtmlp\.norm\.", "txtmlp.0."),  # mflux's
         (r"^final_layer\.norm\.weight", "last.norm.scale"),
         (r"^final_layer\.scale_shift_table", "last.modulation.lin"),
-        # mflux's
-        (r"^tmlp\.linear_in", "tmlp.0"),
-        (r"^tmlp\.linear_out", "tmlp.2"),
-        (r"^tproj\.linear", "tproj.1"),
-        (r"^txtmlp\.norm", "txtmlp.0"),
-        (r"^txtmlp\.linear_in", "txtmlp.1"),
-        (r"^txtmlp\.linear_out", "txtmlp.3"),
     )
+    aliases: ClassVar = {  # mflux's
+        "tmlp.linear_in": "tmlp.0",
+        "tmlp.linear_out": "tmlp.2",
+        "tproj.linear": "tproj.1",
+        "txtmlp.linear_in": "txtmlp.1",
+        "txtmlp.linear_out": "txtmlp.3",
+    }
     ignored_prefixes = ("last.up.", "last.down.")
     released_depths: ClassVar = {6144: 32}
 

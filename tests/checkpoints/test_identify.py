@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import comfy.ops
 import comfy.supported_models
@@ -21,7 +22,9 @@ from qwenbridge import QwenBridgeError
 from qwenbridge.checkpoints.qwen import Decoder, TextEncoder, Tower
 from qwenbridge.models import open_checkpoint
 from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.flux3_klein.tensors import Flux3Klein
 from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.krea_2.tensors import Krea2
 from qwenbridge.models.qwen_image_21.tensors import QwenImage21
 from qwenbridge.models.z_image.tensors import ZImage
 from support import oracles, quantised, tiny
@@ -58,11 +61,13 @@ def test_hidream_o1_as_core_builds_it(path):
     assert_holds(path, shapes | qwen, HiDreamO1(), 758)
 
 
-@pytest.mark.parametrize(("architecture", "count"), [(ZImage(), 453), (Flux2Klein(), 149), (KLEIN_9B, 201)])
-def test_z_image_and_klein_as_core_detects_and_builds_them(path, architecture, count):
+@pytest.mark.parametrize(
+    ("architecture", "count"), [(ZImage(), 453), (Flux2Klein(), 149), (KLEIN_9B, 201), (Krea2(), 430)]
+)
+def test_denoisers_as_core_detects_and_builds_them(path, architecture, count):
     headers = {name: torch.empty(shape, device="meta") for name, shape in architecture.shapes().items()}
     config = model_detection.model_config_from_unet(headers, "")
-    assert type(config) in (comfy.supported_models.ZImage, comfy.supported_models.Flux2)
+    assert type(config) in (comfy.supported_models.ZImage, comfy.supported_models.Flux2, comfy.supported_models.Krea2)
     config.set_inference_dtype(torch.bfloat16, None)
     assert_holds(path, shapes_of(config.get_model({}, device="meta").diffusion_model), architecture, count)
 
@@ -72,6 +77,9 @@ def test_z_image_and_klein_as_core_detects_and_builds_them(path, architecture, c
     [
         (diffusers.ZImageTransformer2DModel, ZImage(), 453),
         (diffusers.QwenImage21Transformer2DModel, QwenImage21(), 265),
+        (diffusers.Krea2Transformer2DModel, Krea2(), 430),
+        (partial(diffusers.Flux3Transformer2DModel, flow_map=True), Flux3Klein(), 273),
+        (partial(diffusers.Flux3Transformer2DModel, flow_map=False), Flux3Klein(is_flow_map=False), 271),
     ],
 )
 def test_denoisers_as_diffusers_builds_them(path, build, architecture, count):
@@ -109,6 +117,18 @@ def test_every_prefix(path, family, prefix):
     assert (checkpoint.architecture, checkpoint.unused) == (architecture, ())
 
 
+@pytest.mark.parametrize(
+    ("architecture", "extras"),
+    [
+        (Krea2(), {"last.up.weight": (6144, 6144), "last.down.weight": (6144, 6144)}),
+        (Flux3Klein(), {"repa_projectors.0.weight": (8, 3072), "single_blocks.0.comfy_attention.config": (20,)}),
+    ],
+    ids=["Krea 2", "FLUX 3 klein"],
+)
+def test_what_repacks_add_is_passed_over_without_a_word(path, architecture, extras):
+    assert_holds(path, architecture.shapes() | extras, architecture, len(architecture.shapes()))
+
+
 def test_an_all_in_one_checkpoint_gives_its_denoiser(path):
     parts = {"model.diffusion_model.": tiny.Z_IMAGE, "text_encoders.qwen3_4b.transformer.": tiny.QWEN3}
     shapes = {prefix + name: shape for prefix, part in parts.items() for name, shape in part.shapes().items()}
@@ -125,7 +145,13 @@ def split_qwen_image_21(tensors):
 
 @pytest.mark.parametrize(
     ("family", "renamed"),
-    [("z_image", split_z_image), ("flux2_klein", oracles.with_scales), ("qwen_image_21", split_qwen_image_21)],
+    [
+        ("z_image", split_z_image),
+        ("flux2_klein", oracles.with_scales),
+        ("qwen_image_21", split_qwen_image_21),
+        ("flux3_klein", oracles.with_scales),
+        ("flux3_klein", oracles.with_split_qkv),
+    ],
 )
 def test_another_naming_gives_the_same_model(path, family, renamed):
     architecture, model = DENOISERS[family]

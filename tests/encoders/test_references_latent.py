@@ -1,18 +1,20 @@
-"""How FLUX.2 klein's and Qwen-Image 2.1's references are sized, against what diffusers' pipelines give their models."""
+"""How references for a VAE are sized, against what diffusers' pipelines and ComfyUI's nodes give their models."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from comfy_extras.nodes_qwen import TextEncodeQwenImageEditPlus
 from diffusers import Flux2KleinPipeline, QwenImage21Pipeline
+from diffusers.modular_pipelines.flux3.image_processor import Flux3ImageProcessor
 from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_dimensions
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwenbridge import prepare_references
+from qwenbridge import QwenBridgeError, prepare_references
 from support.editing import on_white
-from support.processors import picture, pillow, qwen3_vl_processor
+from support.processors import as_image, picture, pillow, qwen3_vl_processor
 
 
 class Reached(Exception):
@@ -103,3 +105,54 @@ def test_at_its_own_size_the_first_reference_shares_the_targets_grid(rule, width
     assert references.pictures[0].shape[:2] == (references.height, references.width)
     assert references.width % step == references.height % step == 0
     assert max(abs(references.width - width), abs(references.height - height)) <= 16
+
+
+@pytest.mark.parametrize(
+    "size", [(256, 128), (333, 517), (70, 9), (1, 1), (2048, 2048), (2049, 2047), (3001, 1999), (5000, 300)], ids=str
+)
+def test_flux3_klein_keeps_one_image_whole_and_crops_back_as_diffusers_does(size):
+    image = picture(*size)
+    expected, told = Flux3ImageProcessor().preprocess(pillow(image), "fill")
+    references = prepare_references("flux3_klein", [image])
+    np.testing.assert_array_equal(references.pictures[0], as_bytes(expected))
+    assert (references.height, references.width) == expected.shape[2:]
+    assert (references.crop or (0, 0, references.width, references.height)) == told["reference_crop"]
+
+
+def test_flux3_klein_caps_each_of_several_images_as_diffusers_does():
+    images = [picture(333, 517), picture(2001, 1333)]
+    references = prepare_references("flux3_klein", images)
+    for image, ours in zip(images, references.pictures, strict=True):
+        np.testing.assert_array_equal(ours, as_bytes(Flux3ImageProcessor().preprocess(pillow(image), "crop")[0]))
+    assert (references.width, references.height, references.crop) == (320, 512, None)
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from([0, 32, 64, 1024]))
+def test_a_whole_image_lies_in_its_crop_and_within_its_area(width, height, resolution):
+    image = picture(width, height)
+    references = prepare_references("flux3_klein", [image], resolution=resolution)
+    (canvas,) = references.pictures
+    left, top, right, bottom = references.crop or (0, 0, references.width, references.height)
+    assert canvas.shape[0] % 16 == canvas.shape[1] % 16 == 0
+    if resolution in (32, 64):
+        assert canvas[..., 0].size <= 4 * resolution**2
+    else:
+        np.testing.assert_array_equal(canvas[top:bottom, left:right], image)
+
+
+def test_flux3_klein_takes_ten_images_and_crops_nothing_from_a_size_that_was_asked_for():
+    assert len(prepare_references("flux3_klein", [picture(64, 64)] * 10).pictures) == 10
+    with pytest.raises(QwenBridgeError, match=r"11 reference images. The limit is 10"):
+        prepare_references("flux3_klein", [picture(64, 64)] * 11)
+    assert prepare_references("flux3_klein", [picture(70, 70)], width=128, height=96).crop is None
+
+
+@pytest.mark.parametrize("size", [(333, 517), (1500, 1100), (1024, 1024)], ids=str)
+def test_krea_2_gives_its_vae_the_stock_nodes_pixels_to_the_nearest_level(size):
+    image, given_to_vae = picture(*size), []
+    clip = SimpleNamespace(tokenize=lambda *_, **named: named, encode_from_tokens_scheduled=lambda _: [])
+    TextEncodeQwenImageEditPlus.execute(
+        clip, "", SimpleNamespace(encode=given_to_vae.append), torch.tensor(as_image(image))
+    )
+    (ours,) = prepare_references("krea_2", [image]).pictures
+    np.testing.assert_allclose(ours, 255 * given_to_vae[0][0], atol=0.501)

@@ -14,6 +14,7 @@ from mlx_lm.convert import convert
 from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
+from qwenbridge import FAMILIES
 from support import calls, gguf_files, mlx_saves, oracles, quantised, tiny
 from support.compare import relative_error
 from support.editing import images_node
@@ -24,8 +25,16 @@ from support.switch import picture as stock_picture
 from support.switch import switched_on
 
 WITH_ENCODER = [family for family, files in FILES.items() if files.encoder]
-ON_BOTH_ENGINES = [(family, "mlx") for family in WITH_ENCODER] + [("z_image", "torch"), ("flux2_klein", "torch")]
-RECIPES = {"hidream_o1": "hidream_o1_full", "z_image": "z_image_turbo", "flux2_klein": "flux2_klein_distilled"}
+ON_BOTH_ENGINES = [(family, "mlx") for family in WITH_ENCODER] + [
+    (family, "torch") for family in WITH_ENCODER if not FAMILIES[family].hand_over
+]
+RECIPES = {
+    "hidream_o1": "hidream_o1_full",
+    "z_image": "z_image_turbo",
+    "flux2_klein": "flux2_klein_distilled",
+    "krea_2": "krea_2_turbo",
+    "flux3_klein": "auto",
+}
 GGUF_ARCHITECTURES = {"z_image": "lumina2", "flux2_klein": "flux", "qwen_image_21": "qwen_image"}
 
 
@@ -118,7 +127,7 @@ def write_gguf(place, chosen, tower=True):
 def test_gguf_of_every_type(server, place, family):
     shown = compare(server, *write_gguf(place, FILES[family]))
     assert all(name in shown for name in ("as stored", "Q4_0", "Q8_0", "IQ4_NL"))
-    assert ("sees images through mmproj-Qwen3-F16.gguf" in shown) == (family == "qwen_image_21")
+    assert ("sees images through mmproj-Qwen3-F16.gguf" in shown) == ("vl" in FILES[family].text_encoder_name)
 
 
 def test_gguf_is_listed_by_the_packs_loaders_alone(server, place):
@@ -294,7 +303,15 @@ def test_a_diffusers_folder_in_shards(server, place, family, engine):
 @mlx_saves.needs_mflux
 @pytest.mark.parametrize(
     ("family", "bits", "engine"),
-    [("z_image", 4, "mlx"), ("flux2_klein", 6, "mlx"), ("qwen_image_21", 8, "mlx"), ("flux2_klein", None, "torch")],
+    [
+        ("z_image", 4, "mlx"),
+        ("flux2_klein", 6, "mlx"),
+        ("qwen_image_21", 8, "mlx"),
+        ("flux2_klein", None, "torch"),
+        ("krea_2", 4, "mlx"),
+        ("krea_2", None, "torch"),
+        ("flux3_klein", 8, "mlx"),
+    ],
 )
 def test_a_folder_that_mflux_saved(server, place, family, bits, engine):
     chosen = FILES[family]

@@ -1,8 +1,9 @@
-"""Whole runs on MLX through the server, from prompt text to latent and picture, against diffusers' pipelines.
+"""Whole runs through the server, from prompt text to latent and picture, against diffusers' pipelines.
 
 Both start from the same noise. Each works out its own tokens, references and sigmas.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import comfy.sample
@@ -11,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler as Scheduler
+from einops import rearrange
 
-from support import oracles, tiny
+from support import loras, oracles, tiny
 from support.compare import relative_error
 from support.editing import images_node
 from support.files import empty, encode, ksample, sample
@@ -20,6 +22,7 @@ from support.graph import Graph
 from support.processors import as_image, picture, pillow, qwen3_vl_processor, qwen_tokenizer
 from support.tiny_flux_vae import tiny_flux_vae
 from support.tiny_qwen_vae import tiny_qwen_vae
+from support.tiny_wan_vae import tiny_wan_vae
 
 PROMPT, NEGATIVE = "a (red:1.2) cat holding a sign, “你好”", "blurry"
 WIDTH, HEIGHT, SEED = 96, 64, 1
@@ -55,9 +58,9 @@ def unpacked(tokens):
     return tokens.mT.unflatten(2, (HEIGHT // 16, WIDTH // 16))
 
 
-def loaded(server, files):
+def loaded(server, files, engine="mlx"):
     graph = Graph(server)
-    return graph, graph.add("QwenBridgeLoader", **files.loader_inputs())
+    return graph, graph.add("QwenBridgeLoader", **files.loader_inputs(engine))
 
 
 def finished(graph, loader, sampler):
@@ -179,4 +182,124 @@ def test_a_qwen_image_21_edit_with_two_references_one_with_alpha(server, files, 
     expected = qwen_image_21(
         image=list(map(pillow, references)), output_resolution=resolution, negative_prompt=NEGATIVE
     )
+    assert_equal(finished(graph, loader, sampler), expected)
+
+
+@pytest.fixture(scope="module")
+def qwen3_vl_4b():
+    return oracle(oracles.transformers_qwen3_vl, tiny.QWEN3_VL_4B)
+
+
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+@pytest.mark.parametrize(("recipe", "guidance"), [("krea_2_turbo", 0), ("krea_2_raw", 3.5)])
+def test_krea_2_draws_a_batch(server, files, qwen3_vl_4b, engine, recipe, guidance):
+    vae, denoiser = tiny_wan_vae(), oracle(oracles.diffusers_krea_2, tiny.KREA_2)
+    scheduler = Scheduler(use_dynamic_shifting=True, max_image_seq_len=6400)
+    pipeline = diffusers.Krea2Pipeline(
+        scheduler, vae, qwen3_vl_4b.model, qwen_tokenizer(), denoiser, is_distilled=not guidance
+    )
+    noise = comfy.sample.prepare_noise(torch.zeros(2, 16, 1, HEIGHT // 8, WIDTH // 8), SEED)
+    call = {"guidance_scale": guidance, "num_inference_steps": 2, "num_images_per_prompt": 2, "max_sequence_length": 32}
+    state, image = run(pipeline, rearrange(noise, "b c 1 (h y) (w x) -> b (h w) (c y x)", y=2, x=2), **call)
+    mean, std = (torch.tensor(each).view(-1, 1, 1, 1) for each in (vae.config.latents_mean, vae.config.latents_std))
+
+    graph, loader = loaded(server, files["krea_2"], engine)
+    sampler = sample(graph, loader[0], encode(graph, loader[1], PROMPT), empty(graph, WIDTH, HEIGHT, 2), recipe=recipe)
+    expected = Result(pipeline._unpack_latents(state, HEIGHT, WIDTH) * std + mean, image)
+    assert_equal(finished(graph, loader, sampler), expected)
+
+
+def test_krea_2s_style_references_equal_cores(server, models, files):
+    """Only core has them, so the oracle is its nodes with its encoder, VAE and denoiser on torch."""
+    reference = picture(48, 32)
+    lora = loras.write(models, loras.lora(loras.matrices(tiny.KREA_2, within="attn")))
+
+    def drawn(engine, conditioning):
+        graph, loader = loaded(server, files["krea_2"], engine)
+        model = graph.add("LoraLoaderModelOnly", model=loader[0], lora_name=lora, strength_model=1.0)[0]
+        prompt = conditioning(graph, *(loader[output] for output in (1, 2)))
+        return finished(graph, loader, ksample(graph, model, (prompt, prompt), empty(graph, WIDTH, HEIGHT), steps=1))
+
+    def by_stock_nodes(graph, clip, vae):
+        image = graph.feed(as_image(reference), "IMAGE")
+        # Given the VAE, this node would enlarge the image to a megapixel, as it does in the test of the templates.
+        prompt = graph.add("TextEncodeQwenImageEditPlus", clip=clip, prompt=PROMPT, image1=image)[0]
+        latent = graph.add("VAEEncode", pixels=image, vae=vae)[0]
+        prompt = graph.add("ReferenceLatent", conditioning=prompt, latent=latent)[0]
+        method = {"reference_latents_method": "index_timestep_zero"}
+        return graph.add("FluxKontextMultiReferenceLatentMethod", conditioning=prompt, **method)[0]
+
+    def by_our_nodes(graph, clip, vae):
+        return encode(graph, clip, PROMPT, references=images_node(graph, clip, [reference], vae, resolution=0)[0])[0]
+
+    expected = drawn("torch", by_stock_nodes)
+    for conditioning in (by_stock_nodes, by_our_nodes):
+        assert_equal(drawn("mlx", conditioning), expected)
+    plain = drawn("mlx", lambda graph, clip, _: encode(graph, clip, PROMPT)[0])
+    assert relative_error(plain.latent, expected.latent) > 10 * TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def flux3_klein(models, files, qwen3_vl_4b):
+    """A function from a variant and a call to its files and diffusers' result."""
+    base = replace(tiny.FLUX3_KLEIN, is_flow_map=False)
+    path = tiny.save(oracles.with_split_qkv(tiny.weights(base)), models / "diffusion_models" / "mine.safetensors")
+    variants = {
+        "distilled": (diffusers.Flux3DistilledAutoBlocks, files["flux3_klein"]),
+        "base": (diffusers.Flux3AutoBlocks, replace(files["flux3_klein"], architecture=base, model_name=path.name)),
+    }
+
+    def result(variant, size=(WIDTH, HEIGHT), **call):
+        blocks, chosen = variants[variant]
+        steps = blocks()
+        steps.sub_blocks.pop("prompt_upsampler")
+        pipeline = steps.init_pipeline()
+        pipeline.update_components(
+            text_encoder=qwen3_vl_4b,
+            tokenizer=qwen3_vl_processor(),
+            transformer=oracle(oracles.diffusers_flux3_klein, chosen.architecture),
+            vae=tiny_flux_vae("flux2_klein"),
+        )
+        noise = comfy.sample.prepare_noise(torch.zeros(1, 128, size[1] // 16, size[0] // 16), SEED)
+        state = pipeline(prompt=PROMPT, latents=noise, num_inference_steps=4, output_type="np", **call)
+        return chosen, Result(state.get("latents"), state.get("images"))
+
+    yield result
+    path.unlink()
+
+
+@pytest.mark.parametrize("variant", ["distilled", "base"])
+def test_flux3_klein_text_to_image_by_the_recipe_that_its_tensors_tell(server, flux3_klein, variant):
+    files, expected = flux3_klein(variant, width=WIDTH, height=HEIGHT)
+    graph, loader = loaded(server, files)
+    sampler = sample(graph, loader[0], encode(graph, loader[1], PROMPT), empty(graph, WIDTH, HEIGHT), steps=4)
+    assert_equal(finished(graph, loader, sampler), expected)
+    assert f"chose flux3_klein_{variant}, because the model has that variant's tensors" in graph.shown(sampler)
+
+
+def test_a_flux3_klein_edit_is_cropped_back_to_its_one_reference(server, flux3_klein):
+    reference = picture(70, 53)
+    files, expected = flux3_klein("distilled", (80, 64), image=pillow(reference))
+    graph, loader = loaded(server, files)
+    images = images_node(graph, loader[1], [reference], loader[2])
+    sampler = sample(graph, loader[0], encode(graph, loader[1], PROMPT, references=images[0]), images[1], steps=4)
+    latent, decoded = graph.save(sampler[0]), graph.add("VAEDecode", samples=sampler[0], vae=loader[2])
+    cropped = graph.result(graph.add("ImageCropV2", image=decoded[0], crop_region=images[3])[0])
+    assert cropped.shape == (1, 53, 70, 3)
+    assert_equal(Result(np.load(latent), cropped), expected)
+
+
+@pytest.mark.parametrize("nodes", ["ours", "stock"])
+def test_a_flux3_klein_base_edit_with_two_references(server, flux3_klein, nodes):
+    files, expected = flux3_klein("base", width=WIDTH, height=HEIGHT, image=list(map(pillow, KLEIN_REFERENCES)))
+    graph, loader = loaded(server, files)
+    if nodes == "ours":
+        images = images_node(graph, loader[1], KLEIN_REFERENCES, loader[2])
+        prompts = encode(graph, loader[1], PROMPT, references=images[0])
+    else:
+        prompts = [graph.add("CLIPTextEncode", clip=loader[1], text=text)[0] for text in (PROMPT, "")]
+        for reference in KLEIN_REFERENCES:
+            latent = graph.add("VAEEncode", pixels=graph.feed(as_image(reference), "IMAGE"), vae=loader[2])
+            prompts = [graph.add("ReferenceLatent", conditioning=each, latent=latent[0])[0] for each in prompts]
+    sampler = ksample(graph, loader[0], prompts, empty(graph, WIDTH, HEIGHT), steps=4, cfg=3.5)
     assert_equal(finished(graph, loader, sampler), expected)

@@ -70,6 +70,22 @@ def test_qwen_image_21_sigmas_equal_diffusers(steps, tokens):
     assert relative_error(all_recipes()["qwen_image_21"].schedule(steps, tokens), expected) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("name", "tokens", "mu"),
+    [("krea_2_turbo", 16384, 1.15), *(("krea_2_raw", each, calculate_shift(each, 256, 6400)) for each in (256, 4096))],
+)
+def test_krea_2_sigmas_equal_diffusers(name, tokens, mu):
+    recipe = all_recipes()[name]
+    assert relative_error(recipe.schedule(recipe.steps, tokens), from_diffusers(recipe.steps, mu)) < 1e-6
+
+
+@pytest.mark.parametrize(("family", "name"), [("krea_2", "krea_2_turbo"), ("flux3_klein", "flux3_klein_distilled")])
+def test_ksamplers_simple_schedule_is_the_recipes(files, family, name):
+    recipe, model = all_recipes()[name], calls.load(files[family]).model
+    stock = comfy.samplers.calculate_sigmas(model.model.model_sampling, "simple", recipe.steps)
+    assert relative_error(stock, recipe.schedule(recipe.steps, 4096)) < 1e-6
+
+
 @given(st.sampled_from(list(all_recipes())), st.integers(1, 1000), st.integers(1, 65536))
 def test_sigmas_fall_from_noise_to_nothing(name, steps, tokens):
     sigmas = all_recipes()[name].schedule(steps, tokens)
@@ -97,6 +113,10 @@ def test_sigmas_fall_from_noise_to_nothing(name, steps, tokens):
         ("flux-2-klein-9b-kv-fp8", "flux2_klein_kv"),
         ("qwen_image_2.1_int8_convrot", "qwen_image_21"),
         ("qwen_image_2.1_turbo_bf16", "qwen_image_21_turbo"),
+        ("krea2_turbo_fp8_scaled", "krea_2_turbo"),
+        ("krea2_raw_bf16", "krea_2_raw"),
+        ("flux3-image-klein-int8-convrot", "flux3_klein_distilled"),
+        ("flux3-image-klein-base-bf16", "flux3_klein_base"),
     ],
 )
 def test_auto_knows_the_official_names(file_name, recipe):

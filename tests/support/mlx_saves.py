@@ -1,6 +1,7 @@
 """Folders as mflux saves them, by its own models, renaming and saver."""
 
 import sys
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,10 +9,19 @@ import numpy as np
 import pytest
 import torch
 from dev_setup import PEERS
+from mlx.utils import tree_flatten
 
 from support import oracles
 from support.tiny_flux_vae import tiny_flux_vae
 from support.tiny_qwen_vae import tiny_qwen_vae
+from support.tiny_wan_vae import tiny_wan_vae
+
+_VAES = {
+    "z_image": partial(tiny_flux_vae, "z_image"),
+    **dict.fromkeys(("flux2_klein", "flux3_klein"), partial(tiny_flux_vae, "flux2_klein")),
+    "qwen_image_21": tiny_qwen_vae,
+    "krea_2": tiny_wan_vae,
+}
 
 sys.path.append(str(PEERS))
 needs_mflux = pytest.mark.skipif(sys.version_info < (3, 11), reason="mflux needs Python 3.11")
@@ -57,31 +67,54 @@ def _filled(module, model, mapping):
     return module
 
 
+def _loaded(module, model):
+    """Where the names are the same."""
+    wanted = dict(tree_flatten(module.parameters()))
+    return module.load_weights([each for each in arrays(model.state_dict()).items() if each[0] in wanted], strict=False)
+
+
 def mflux_parts(files, denoiser, encoder):
     """mflux's denoiser, text encoder and VAE with these tensors. Qwen-Image 2.1's are those for text to image."""
     from bench.peer_mflux import MAPPINGS, set_precision, transformer
     from mflux.models.flux2.model.flux2_text_encoder.qwen3_text_encoder import Qwen3TextEncoder
     from mflux.models.flux2.model.flux2_vae.vae import Flux2VAE
+    from mflux.models.krea2.model.krea2_text_encoder.text_encoder import Krea2TextEncoder
     from mflux.models.qwen21.model.qwen21_text_encoder.qwen21_text_encoder import Qwen21TextEncoder
     from mflux.models.qwen21.model.qwen21_vae.qwen21_vae import Qwen21VAE
     from mflux.models.z_image.model.z_image_text_encoder.text_encoder import TextEncoder
     from mflux.models.z_image.model.z_image_vae.vae import VAE
 
     set_precision("float32")
+    mapping, sizes = MAPPINGS[files.family], files.encoder.decoder.config()
+    theirs = diffusers_parts(files, denoiser, encoder)
+    decoder = theirs["text_encoder"].model
+    if files.family == "krea_2":
+        return {
+            "transformer": _filled(
+                transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping_diffusers()
+            ),
+            "text_encoder": _loaded(Krea2TextEncoder(**sizes), decoder.language_model),
+            "vae": mflux_wan_vae(theirs["vae"]),
+        }
+    if files.family == "flux3_klein":
+        pruned = Qwen3TextEncoder(**sizes | {"num_hidden_layers": 32, "rope_theta": 5e6})
+        return {
+            "transformer": _filled(
+                transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping()
+            ),
+            "text_encoder": _loaded(pruned, decoder.language_model),
+            "vae": _filled(Flux2VAE(), theirs["vae"], mapping.get_vae_mapping()),
+        }
     encoder_class, vae_class = {
         "z_image": (TextEncoder, VAE),
         "flux2_klein": (Qwen3TextEncoder, Flux2VAE),
         "qwen_image_21": (Qwen21TextEncoder, Qwen21VAE),
     }[files.family]
-    mapping = MAPPINGS[files.family]
-    theirs = diffusers_parts(files, denoiser, encoder)
     return {
         "transformer": _filled(
             transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping()
         ),
-        "text_encoder": _filled(
-            encoder_class(**files.encoder.decoder.config()), theirs["text_encoder"], mapping.get_text_encoder_mapping()
-        ),
+        "text_encoder": _filled(encoder_class(**sizes), theirs["text_encoder"], mapping.get_text_encoder_mapping()),
         "vae": _filled(vae_class(), theirs["vae"], mapping.get_vae_mapping()),
     }
 
@@ -114,5 +147,5 @@ def diffusers_parts(files, denoiser, encoder):
     return {
         "transformer": getattr(oracles, f"diffusers_{files.family}")(files.architecture, denoiser),
         "text_encoder": text_encoder(files.encoder, encoder),
-        "vae": tiny_qwen_vae() if files.family == "qwen_image_21" else tiny_flux_vae(files.family),
+        "vae": _VAES[files.family](),
     }

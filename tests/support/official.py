@@ -22,9 +22,16 @@ from qwenbridge.families import FAMILIES
 from support import loras, quantised, tiny
 from support.sparse import shapes_of, zero_file
 from support.tiny_flux_vae import write_flux_vae
+from support.tiny_wan_vae import write_wan_vae
 
 TEMPLATES = files("comfyui_workflow_templates_json") / "templates"
-DENOISERS = {"z_image": tiny.Z_IMAGE, "flux-2-klein": tiny.FLUX2_KLEIN, "hidream_o1": tiny.HIDREAM_O1}
+DENOISERS = {
+    "z_image": tiny.Z_IMAGE,
+    "flux-2-klein": tiny.FLUX2_KLEIN,
+    "hidream_o1": tiny.HIDREAM_O1,
+    "krea2": tiny.KREA_2,
+    "flux3-image-klein": tiny.FLUX3_KLEIN,
+}
 CANVAS_ONLY = {"Note", "MarkdownNote", "Reroute", "PrimitiveNode"}
 FOLDERS = {
     "UNETLoader": "models/diffusion_models",
@@ -147,9 +154,12 @@ WRITERS = {
     "checkpoints/*": _write_denoiser,
     "gemma_2*": _write_gemma_2,
     "gemma4*": lambda path: zero_file(shapes_of(Gemma4_E4B({}, **_NO_WEIGHTS)), path),
+    "qwen3vl_4b*": lambda path: tiny.save(tiny.weights(tiny.QWEN3_VL_4B), path),
     "text_encoders/*": lambda path: tiny.save(tiny.weights(tiny.QWEN3), path),
     "vae/ae.*": lambda path: write_flux_vae(FAMILIES["z_image"], path),
+    "vae/qwen_image_vae.*": write_wan_vae,
     "vae/*": lambda path: write_flux_vae(FAMILIES["flux2_klein"], path),
+    "loras/krea2*": lambda path: tiny.save(loras.lora(loras.matrices(tiny.KREA_2, within="attn")), path),
     "loras/*": lambda path: tiny.save(loras.lora(loras.matrices(tiny.Z_IMAGE, within="attention")), path),
     "model_patches/*": _write_controlnet,
     "upscale_models/*": _write_upscaler,

@@ -11,7 +11,7 @@ import torch
 from comfy_server import ComfyServer, JobError
 from PIL import Image
 
-from qwenbridge import QwenBridgeError, demo
+from qwenbridge import FAMILIES, QwenBridgeError, demo
 from qwenbridge.bridge import machine
 from qwenbridge.switch import files as switch_files
 from qwenbridge.switch import hook, settings
@@ -45,7 +45,7 @@ def stock_model_only(server, files):
     return graph, model, clip, vae
 
 
-@pytest.mark.parametrize("family", ["z_image", "flux2_klein", "qwen_image_21"])
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.encoder])
 def test_a_stock_graph_gives_what_the_loader_wired_by_hand_gives(server, files, family):
     graph, (model, clip, _), image = stock_graph(server, files[family])
     with switched_on(server):

@@ -51,6 +51,8 @@ def test_the_counter_knows_every_kind_of_product():
         pytest.param(jobs.Z_IMAGE, 56.5, 1.01, id="Z-Image"),
         pytest.param(jobs.KLEIN_4B, 34.8, 1.01, id="klein 4B"),
         pytest.param(jobs.KLEIN_9B, 75.5, 1.01, id="klein 9B"),
+        pytest.param(jobs.KREA_2, 116, 1.01, id="Krea 2"),
+        pytest.param(jobs.FLUX3_KLEIN, 42, 1.01, id="FLUX 3 klein"),
     ],
 )
 def test_a_first_step_is_at_the_floor(lazy, job, floor, allowance):
@@ -82,6 +84,8 @@ def test_a_prefix_is_paid_once_for_all_steps_and_seeds(lazy, job, floor, once):
         pytest.param(jobs.HIDREAM_O1, 63 * 2 * 35 * 193e6, id="HiDream-O1"),
         pytest.param(jobs.Z_IMAGE, 128 * 2 * (2 * 177e6 + 2560 * 3840), id="Z-Image"),
         pytest.param(jobs.KLEIN_4B, 512 * 2 * 7680 * 3072, id="klein"),
+        # Two fusion blocks over twelve rows a token and two over one, then the text's MLP.
+        pytest.param(jobs.KREA_2, 128 * 2 * (26 * 85.9e6 + 53.5e6), id="Krea 2"),
     ],
 )
 def test_work_on_the_prompt_alone_is_not_repeated(lazy, job, once):
@@ -97,6 +101,15 @@ def test_z_image_refines_the_picture_once_for_both_prompts(lazy):
     assert added([jobs.Z_IMAGE.step(model)], negative.step(model)) < 0.94 * alone
 
 
+def test_flux3_klein_base_takes_a_reference_through_its_own_blocks_once_for_all_steps_and_prompts(lazy):
+    job = replace(jobs.FLUX3_KLEIN_BASE, references=1)
+    model, negative = lazy(job), replace(job, text_tokens=80)
+    first = job.step(model, 1)
+    later = added([first], job.step(model, 0.5))
+    assert graph.flops([first]) / TERA - later == pytest.approx(6.1 + 0.2, rel=0.02)
+    assert added([job.step(model, 0.5)], negative.step(model, 0.5)) < later - 6.1  # the picture's blocks are shared
+
+
 def test_klein_spares_a_reference_most_of_the_last_block(lazy):
     job = replace(jobs.KLEIN_4B, references=1)
     assert 0.97 * 76.7 < graph.flops([job.step(lazy(job))]) / TERA < 0.99 * 76.7
@@ -104,7 +117,7 @@ def test_klein_spares_a_reference_most_of_the_last_block(lazy):
 
 @pytest.mark.parametrize(
     "job",
-    [jobs.HIDREAM_O1, jobs.Z_IMAGE, jobs.KLEIN_9B_KV_EDIT, jobs.QWEN_IMAGE_21_EDIT],
+    [jobs.HIDREAM_O1, jobs.Z_IMAGE, jobs.KLEIN_9B_KV_EDIT, jobs.QWEN_IMAGE_21_EDIT, jobs.KREA_2, jobs.FLUX3_KLEIN],
     ids=lambda job: job.family,
 )
 def test_products_are_bfloat16_and_no_mask_spans_the_picture(lazy, job):

@@ -155,8 +155,10 @@ def deeper(job, **changes):
         (jobs.KLEIN_4B, "double_depth", 34),
         (jobs.KLEIN_4B, "single_depth", 15),
         (jobs.QWEN_IMAGE_21, "depth", 19),
+        (jobs.KREA_2, "depth", 30),
+        (jobs.FLUX3_KLEIN, "joint_depth", 18),
     ],
-    ids=["HiDream-O1", "Z-Image", "klein double", "klein single", "Qwen-Image 2.1"],
+    ids=["HiDream-O1", "Z-Image", "klein double", "klein single", "Qwen-Image 2.1", "Krea 2", "FLUX 3 klein"],
 )
 def test_kernels_of_one_more_block(tmp_path, job, stack, today):
     more, fewer = (

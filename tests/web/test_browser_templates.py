@@ -25,6 +25,9 @@ NAMES = [
     "image_flux2_text_to_image_9b",
     "image_hidream_o1",
     "image_hidream_o1_dev",
+    "image_krea2_turbo_int8_image_style_reference",
+    "image_krea2_turbo_t2i",
+    "image_krea2_turbo_t2i_int8",
     "image_z_image",
     "image_z_image_int8",
     "image_z_image_turbo",
@@ -36,6 +39,7 @@ NAMES = [
 # Some subgraphs give these widgets names of their own.
 SIDES, STEPS = ("width", "height", "value", "value_1"), ("steps", "steps_1")
 QUICK = dict.fromkeys(SIDES, 64) | dict.fromkeys(STEPS, 2) | {"megapixels": 0.01, "ResolutionSelector.megapixels": 0.1}
+QUICK |= {"max_length": 4, "max_length_1": 4}  # of Generate Text
 # For each stock loader: the input that names its file, and which of QwenBridge Loader's outputs replace its own.
 LOADERS = {
     "UNETLoader": ("unet_name", [0]),
@@ -120,8 +124,7 @@ def run_and_compare(canvas, moved, app_mode=False):
     ran = switched["prompt"][2]
     assert {number for number, node in sent.items() if ran[number]["class_type"] != node["class_type"]} == moved
     for number in moved:
-        if ran[number]["class_type"] != "QwenBridgeVaeLoader":  # these families' VAEs run on torch under either engine
-            assert "Engine: mlx" in "\n".join(switched["outputs"][number]["text"])
+        assert "Engine: mlx" in "\n".join(switched["outputs"][number]["text"])
 
     by_hand = finished(server, server.submit(wired_by_hand(sent, moved)))
     actual, expected = pictures(server, switched), pictures(server, by_hand)

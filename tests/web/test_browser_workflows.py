@@ -7,20 +7,27 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-import torch
 from comfy_server import REPOSITORY
 from PIL import Image
 from playwright.sync_api import expect
 from templates.canvas import api_format
 from templates.definitions import PICTURE, WORKFLOWS
 
-from support import tiny
+from qwenbridge import FAMILIES
+from support import loras, tiny
 from support.browser import RENDERERS, WINDOW, open_canvas
 from support.shapes import describe
 
 FOLDER = REPOSITORY / "workflows"
-FAMILY_BY_FILE = {"hidream": "hidream_o1", "z_image": "z_image", "flux-2": "flux2_klein", "qwen": "qwen_image_21"}
-LORA = "tiny/canvas_lora.safetensors"
+FAMILY_BY_FILE = {
+    "hidream": "hidream_o1",
+    "z_image": "z_image",
+    "flux-2": "flux2_klein",
+    "qwen": "qwen_image_21",
+    "krea2": "krea_2",
+    "flux3": "flux3_klein",
+}
+LORA = "tiny/canvas_{}_lora.safetensors"
 # So little work that a CPU is done at once.
 QUICK = {
     "width": 64,
@@ -29,7 +36,6 @@ QUICK = {
     "megapixels": 0.01,
     "steps": 1,
     "max_tokens": 8,
-    "lora_name": LORA,
 }
 
 
@@ -41,9 +47,9 @@ def read(path):
 def canvas(server, models, files):
     pixels = np.random.default_rng(0).integers(256, size=(64, 64, 4), dtype=np.uint8)
     Image.fromarray(pixels).save(server.base / "input" / PICTURE)
-    shapes = {"lora_A.weight": (2, tiny.Z_IMAGE.width), "lora_B.weight": (tiny.Z_IMAGE.width, 2)}
-    lora = {name: torch.full(shape, 0.1) for name, shape in shapes.items()}
-    tiny.save(lora, models / "loras" / LORA, "diffusion_model.layers.0.attention.out.")
+    for family in ("z_image", "krea_2"):
+        lora = loras.lora(loras.matrices(files[family].architecture, within="s.0.att"))
+        tiny.save(lora, models / "loras" / LORA.format(family))
     with open_canvas(server) as opened:
         yield opened
         assert opened.script_errors == []
@@ -55,8 +61,8 @@ def run_with_tiny_files(canvas, files):
     model = next((node["inputs"]["model_name"] for node in nodes.values() if "model_name" in node["inputs"]), "")
     for start, family in FAMILY_BY_FILE.items():
         if model.startswith(start):
-            engine = "mlx" if family == "qwen_image_21" else "torch"  # ComfyUI 0.30.0 has no Qwen-Image 2.1
-            canvas.set(**files[family].loader_inputs(engine), **QUICK)
+            engine = "mlx" if FAMILIES[family].hand_over else "torch"
+            canvas.set(**files[family].loader_inputs(engine), **QUICK, lora_name=LORA.format(family))
     last = max(nodes, key=int)
     result = canvas.run()[last]
     if nodes[last]["class_type"] == "SaveImage":
@@ -109,7 +115,7 @@ def test_a_dropped_workflow_is_its_definition_runs_and_stays_tidy(canvas, server
     expect(canvas.shown("p").first).to_be_visible()
     # The Images node shows each of its inputs but the CLIP and the VAE: the pictures and the layout.
     images = (node for node in workflow.ids if node.type == "QwenBridgeImages")
-    count = sum(len(node.inputs.keys() - {"clip", "vae", "resolution"}) for node in images)
+    count = sum(len(node.inputs.keys() - {"clip", "vae", "resolution", "width", "height"}) for node in images)
     for renderer in RENDERERS:
         canvas.look(renderer)
         expect(canvas.page.locator(".lg-node")).to_have_count(len(workflow.ids) + 1 if RENDERERS[renderer] else 0)

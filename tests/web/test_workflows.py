@@ -69,7 +69,7 @@ def test_every_model_file_has_its_download_and_a_link_in_the_note(workflow):
 def test_a_familys_workflows_use_files_that_belong_together_and_need_no_recipe(family):
     tasks = {workflow.task: workflow for workflow in WORKFLOWS if workflow.model == family.title}
     assert "text to image" in tasks
-    assert ("edit" in tasks) == (family.reference_rule is not None)
+    assert bool(tasks.keys() & {"edit", "style reference"}) == (family.reference_rule is not None)
     for workflow in tasks.values():
         (loader,) = (node.inputs for node in workflow.ids if node.type == "QwenBridgeLoader")
         assert choose_recipe("auto", all_recipes().values(), family, loader["model_name"], {}).family == family

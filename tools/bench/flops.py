@@ -60,6 +60,7 @@ def _encodes(setting: Setting, picture: Picture) -> Iterator[float]:
     if file is None or use is None:
         return
     model = text_encoder.Model(unread_weights(file.write(setting.folder)))
-    for ids in map(picture.ids, (PROMPT, "")):
-        states = model(ids, text_positions(ids), model.architecture.layer_numbers(use.layers), use.padded_length)
+    for prompt in (PROMPT, ""):
+        ids, layers = picture.ids(prompt), model.architecture.layer_numbers(use.layers)
+        states = model(ids, text_positions(ids), layers, picture.padded(prompt))
         yield graph.flops([states]) / TERA

@@ -14,6 +14,8 @@ from comfy.ldm.hidream_o1.model import HiDreamO1Transformer
 from comfy.ldm.modules.attention import attention_pytorch
 from mflux.models.flux2.model.flux2_text_encoder.qwen3_text_encoder import Qwen3TextEncoder
 from mflux.models.flux2.model.flux2_transformer.flux2_kv_cache import Flux2KVCache
+from mflux.models.flux3.model.flux3_text_encoder.prompt_encoder import Flux3PromptEncoder
+from mflux.models.krea2.model.krea2_text_encoder.text_encoder import Krea2TextEncoder
 from mflux.models.qwen21.model.qwen21_text_encoder.qwen21_text_encoder import Qwen21TextEncoder
 from mflux.models.qwen21.model.qwen21_text_encoder.text_encoder import QwenImage21TextEncoder
 from mflux.models.qwen21.model.qwen21_transformer.qwen21_layout import QwenImage21Layout
@@ -52,6 +54,11 @@ def _encode(picture: Picture, prompt: str) -> mx.array:
         return TextEncoder(**sizes)(padded)
     if picture.job.family == "flux2_klein":
         return Qwen3TextEncoder(**sizes).get_prompt_embeds(padded)
+    if picture.job.family == "krea_2":
+        return Krea2TextEncoder(**sizes).get_prompt_embeds(ids)
+    if picture.job.family == "flux3_klein":
+        layers = Flux3PromptEncoder.OUTPUT_LAYERS
+        return Qwen3TextEncoder(**sizes).get_prompt_embeds(padded[:, : picture.padded(prompt)], None, layers)
     if picture.images is None:
         return Qwen21TextEncoder(**sizes)(ids)
     tower = encoder.tower

@@ -14,12 +14,15 @@ from qwenbridge.engine.weights import Weights
 from qwenbridge.families import TIMESTEP_ID
 from qwenbridge.models import denoiser_class
 from qwenbridge.models.flux2_klein.tensors import Flux2Klein
+from qwenbridge.models.flux3_klein.tensors import Flux3Klein
 from qwenbridge.models.hidream_o1.tensors import HiDreamO1
+from qwenbridge.models.krea_2.tensors import Krea2
 from qwenbridge.models.qwen_image_21.tensors import QwenImage21
 from qwenbridge.models.z_image.tensors import ZImage
 
 QWEN3_4B = TextEncoder(Decoder(width=2560, mlp_width=9728, theta=QWEN3_THETA))
 QWEN3_8B = TextEncoder(Decoder(theta=QWEN3_THETA))
+QWEN3_VL_4B = TextEncoder(Decoder(2560, 9728), Tower(1024, 4096, depth=24, deepstack_blocks=(5, 11, 17)))
 QWEN3_VL_8B = TextEncoder(tower=Tower(), has_head=True)
 
 
@@ -72,8 +75,8 @@ class Job:
             ids, grid = [*range(self.text_tokens - 1), TIMESTEP_ID], (self.side // family.token_side,) * 2
             positions = [text_positions(ids), patch_positions([grid] * (1 + self.references))]
             text = TokenPrompt(np.array(ids), np.concatenate(positions))
-        slots = (1,) * self.references
-        return Step(self.latent(seed), 0.5, text, references, slots=slots, isolates_references=self.caches_references)
+        step = Step(self.latent(seed), 0.5, text, references, next_sigma=0.25, clean_references=True)
+        return replace(step, slots=(1,) * self.references, isolates_references=self.caches_references)
 
     def step(self, model: Any, sigma: float = 0.5, seed: int = 0) -> mx.array:
         velocity: mx.array = model(replace(self.inputs(seed), sigma=sigma))
@@ -87,6 +90,9 @@ KLEIN_9B = Job(Flux2Klein(4096, 12288, double_depth=8, single_depth=24, text_wid
 KLEIN_9B_KV_EDIT = replace(KLEIN_9B, references=1, caches_references=True)
 QWEN_IMAGE_21 = Job(QwenImage21())
 QWEN_IMAGE_21_EDIT = replace(QWEN_IMAGE_21, references=1)
+KREA_2 = Job(Krea2())
+FLUX3_KLEIN = Job(Flux3Klein(), text_tokens=160)
+FLUX3_KLEIN_BASE = replace(FLUX3_KLEIN, architecture=Flux3Klein(is_flow_map=False))
 
 # For a CPU: the real widths, few blocks and 256 image tokens.
 SHALLOW = {

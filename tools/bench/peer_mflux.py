@@ -18,6 +18,12 @@ from mflux.models.flux2.model.flux2_text_encoder.prompt_encoder import Flux2Prom
 from mflux.models.flux2.model.flux2_transformer.transformer import Flux2Transformer
 from mflux.models.flux2.variants.txt2img.flux2_klein import Flux2Klein
 from mflux.models.flux2.weights.flux2_weight_mapping import Flux2WeightMapping
+from mflux.models.flux3.latent_creator.flux3_latent_creator import Flux3LatentCreator
+from mflux.models.flux3.model.flux3_text_encoder.prompt_encoder import Flux3PromptEncoder
+from mflux.models.flux3.model.flux3_transformer.flux3_transformer import Flux3Transformer
+from mflux.models.flux3.weights.flux3_weight_mapping import Flux3WeightMapping
+from mflux.models.krea2.model.krea2_transformer.transformer import Krea2Transformer
+from mflux.models.krea2.weights.krea2_weight_mapping import Krea2WeightMapping
 from mflux.models.qwen21.model.qwen21_transformer.qwen21_transformer import Qwen21Transformer
 from mflux.models.qwen21.weights.qwen21_weight_mapping import Qwen21WeightMapping
 from mflux.models.z_image.model.z_image_text_encoder.text_encoder import TextEncoder
@@ -33,7 +39,13 @@ from .jobs import Job
 
 Step = Callable[[mx.array, float, mx.array], mx.array]  # latent [C, H, W], sigma and text [1, T, width] to velocity
 
-MAPPINGS = {"z_image": ZImageWeightMapping, "flux2_klein": Flux2WeightMapping, "qwen_image_21": Qwen21WeightMapping}
+MAPPINGS = {
+    "z_image": ZImageWeightMapping,
+    "flux2_klein": Flux2WeightMapping,
+    "qwen_image_21": Qwen21WeightMapping,
+    "krea_2": Krea2WeightMapping,
+    "flux3_klein": Flux3WeightMapping,
+}
 
 
 def set_precision(precision: str) -> mx.Dtype:
@@ -57,6 +69,25 @@ def transformer(architecture: Any) -> nn.Module:
             num_single_layers=architecture.single_depth,
             num_attention_heads=heads,
             joint_attention_dim=architecture.text_width,
+        )
+    if architecture.family.name == "krea_2":
+        fusion_heads = architecture.fusion_width // architecture.fusion_head_width
+        return Krea2Transformer(
+            features=architecture.width,
+            txtdim=architecture.fusion_width,
+            heads=heads,
+            kvheads=architecture.key_heads,
+            layers=architecture.depth,
+            txtheads=fusion_heads,
+            txtkvheads=fusion_heads,
+        )
+    if architecture.family.name == "flux3_klein":
+        return Flux3Transformer(
+            num_layers=architecture.early_depth,
+            num_single_layers=architecture.joint_depth,
+            num_attention_heads=heads,
+            joint_attention_dim=architecture.text_width,
+            flow_map=architecture.is_flow_map,
         )
     return Qwen21Transformer(
         num_layers=architecture.depth, num_attention_heads=heads, context_in_dim=architecture.text_width
@@ -90,7 +121,7 @@ def quantised(module: nn.Module, bits: int) -> nn.Module:
 
 @contextmanager
 def stepping(job: Job, model: Any) -> Iterator[Step]:
-    """Text to image with all that mflux has for speed: compiled, and Qwen-Image 2.1 with packed weights and cache."""
+    """Text to image with all that mflux has for speed, such as Qwen-Image 2.1's packed weights and cache."""
     if job.family == "z_image":
         predict = ZImage._predict(model)
         yield lambda latent, sigma, text: predict(
@@ -102,6 +133,25 @@ def stepping(job: Job, model: Any) -> Iterator[Step]:
         yield (
             lambda latent, sigma, text: (
                 predict(tokens(latent), cells, text, words, None, None, 1.0, mx.array(1000 * sigma))
+                .squeeze(0)
+                .T.reshape(latent.shape)
+            )
+        )
+    elif job.family == "krea_2":
+        yield lambda latent, sigma, text: model(latent[None], mx.array([sigma]), text).squeeze(0)
+    elif job.family == "flux3_klein":
+        cells = Flux3LatentCreator.prepare_ids(*job.latent().shape[1:])
+        words = Flux3PromptEncoder.prepare_text_ids(job.text_tokens)
+        yield (
+            lambda latent, sigma, text: (
+                model(
+                    tokens(latent),
+                    cells,
+                    text,
+                    words,
+                    mx.array([sigma]),
+                    mx.array([sigma / 2]) if model.flow_map else None,
+                )
                 .squeeze(0)
                 .T.reshape(latent.shape)
             )

@@ -10,7 +10,8 @@ import numpy as np
 
 from qwenbridge import PromptTokenizer
 from qwenbridge.checkpoints.qwen import TextEncoder
-from qwenbridge.families import IMAGE_PAD_ID, TURN_START_ID
+from qwenbridge.encoders.clip_tokenizer import padded_length, rounded_length, rows_cut
+from qwenbridge.families import IMAGE_PAD_ID
 from qwenbridge.models import all_recipes
 
 from . import graph, jobs
@@ -51,7 +52,7 @@ class Picture:
     @property
     def images(self) -> tuple[Any, Any] | None:
         """The vision tower's input."""
-        if not (self.job.references and self.encoder and self.encoder.tower):
+        if not (self.job.references and self.encoder and self.job.architecture.family.template.image_marker):
             return None
         return jobs.noise(math.prod(VISION_GRID), 1536), np.array([VISION_GRID])
 
@@ -60,10 +61,14 @@ class Picture:
         return np.array(PromptTokenizer(self.job.family).encode(prompt, image_tokens=image_tokens).ids)
 
     def job_for(self, prompt: str) -> Job:
-        use, ids = self.job.architecture.family.encoder, self.ids(prompt)
-        if use and use.drops_system_turn:
-            ids = ids[np.flatnonzero(ids == TURN_START_ID)[1] :]
-        return replace(self.job, text_tokens=max(int((ids != IMAGE_PAD_ID).sum()), use.padded_length if use else 0))
+        ids = self.ids(prompt)
+        dropped = rows_cut(self.job.architecture.family, ids.tolist()) + int((ids == IMAGE_PAD_ID).sum())
+        return replace(self.job, text_tokens=self.padded(prompt) - dropped)
+
+    def padded(self, prompt: str) -> int:
+        """The tokens that the encoder reads."""
+        family = self.job.architecture.family
+        return rounded_length(family, max(len(self.ids(prompt)), padded_length(family)))
 
     def total(self, first: list[mx.array], second: list[mx.array]) -> float:
         """TFLOP of all steps, given the outputs of the first two."""
@@ -80,6 +85,9 @@ _Z_IMAGE = jobs.Z_IMAGE, "z_image_turbo_bf16", "qwen_3_4b"
 _KLEIN = jobs.KLEIN_4B, "flux-2-klein-4b", "qwen_3_4b"
 _KLEIN_KV = jobs.KLEIN_9B_KV_EDIT, "flux-2-klein-9b-fp8", "qwen_3_8b_fp8mixed"
 _QWEN_FILES = "qwen_image_2.1_int8_convrot", "qwen3vl_8b_int8_convrot"
+_KREA_FILES = "krea2_turbo_fp8_scaled", "qwen3vl_4b_fp8_scaled"
+_FLUX3 = jobs.FLUX3_KLEIN, "flux3-image-klein-int8-convrot", "qwen3vl_4b_int8_convrot"
+_FLUX3_BASE = jobs.FLUX3_KLEIN_BASE, "flux3-image-klein-base-int8-convrot", "qwen3vl_4b_int8_convrot"
 _NO_MORE = dict.fromkeys(BUDGETS_GB, 0.0)
 # At the smaller budget Qwen-Image 2.1 has no room to keep its work on a reference for the next seed.
 _KLEIN_SEED: dict[str, Any] = {"second_seed": True, "savings": dict.fromkeys(BUDGETS_GB, 0.1)}
@@ -93,4 +101,7 @@ PICTURES = (
     _picture("klein_kv_second_seed", "flux2_klein_kv", *_KLEIN_KV, **_KLEIN_SEED),
     _picture("qwen_image_21", "qwen_image_21", jobs.QWEN_IMAGE_21, *_QWEN_FILES),
     _picture("qwen_turbo_second_seed", "qwen_image_21_turbo", jobs.QWEN_IMAGE_21_EDIT, *_QWEN_FILES, **_QWEN_SEED),
+    _picture("krea_2_turbo", "krea_2_turbo", jobs.KREA_2, *_KREA_FILES, savings=_NO_MORE),
+    _picture("flux3_klein", "flux3_klein_distilled", *_FLUX3, savings=_NO_MORE),
+    _picture("flux3_klein_cfg", "flux3_klein_base", *_FLUX3_BASE, savings=_NO_MORE),
 )

@@ -48,7 +48,9 @@ class Planned:
     def _first_two_steps(self, seed: int) -> tuple[list[mx.array], list[mx.array]]:
         """Of one whole run. Each has a velocity for every prompt."""
         job, options = self._picture.job, self._patcher.model_options["transformer_options"]
-        self.run = Run(self._patcher, self._conds(), (1, *job.latent().shape), options)
+        self.run = Run(
+            self._patcher, self._conds(), job.architecture.family.latent_shape(1, job.side, job.side), options
+        )
         admit([self.run])
         steps = [self._picture.job_for(prompt).inputs(seed) for prompt in self._picture.prompts]
         first, second = (

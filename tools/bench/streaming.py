@@ -40,6 +40,8 @@ ROUNDS = 3
 # The largest official file of each family, and its encoder.
 LARGEST = {
     "flux-2-klein-9b": "qwen_3_8b",
+    "krea2_raw_bf16": "qwen3vl_4b_fp8_scaled",
+    "flux3-image-klein-bf16": "qwen3vl_4b_int8_convrot",
     "qwen_image_2.1_bf16": "qwen3vl_8b_bf16",
     "hidream_o1_image_bf16": None,
     "z_image_turbo_bf16": "qwen_3_4b",

@@ -33,8 +33,11 @@ CASES = {
     "fp8": Case("F8_E4M3", "bfloat16", 1.3),
     "float16": Case("BF16", "float16", 2.2),
 }
-JOBS = {job.family: job for job in (jobs.HIDREAM_O1, jobs.Z_IMAGE, jobs.KLEIN_4B, jobs.QWEN_IMAGE_21)}
-SHARE_OF_MFLUX = {"z_image": 0.7, "flux2_klein": 0.7, "qwen_image_21": 1}
+JOBS = {
+    job.family: job
+    for job in (jobs.HIDREAM_O1, jobs.Z_IMAGE, jobs.KLEIN_4B, jobs.QWEN_IMAGE_21, jobs.KREA_2, jobs.FLUX3_KLEIN)
+}
+SHARE_OF_MFLUX = {"z_image": 0.7, "flux2_klein": 0.7, "qwen_image_21": 1, "krea_2": 1, "flux3_klein": 1}
 
 
 def rows(setting: Setting) -> list[Row]:
@@ -113,6 +116,10 @@ def floor(job: Job) -> int:
     joint = picture + job.text_tokens
     if job.family == "flux2_klein":
         return int(model.double_depth * block(joint) + model.single_depth * block(joint, sums=1))
+    if job.family == "flux3_klein":
+        return int((model.early_depth + model.joint_depth) * block(joint, sums=1))
+    if job.family == "krea_2":  # its attention has a gate, which reads two vectors and writes one
+        return int(model.depth * (block(joint) + 2 * joint * 3 * model.width))
     if job.family == "z_image":
         return int(model.depth * block(joint) + model.refiner_depth * block(picture))
     return int(model.depth * block(picture))  # the prompt is a prefix, which no later step computes

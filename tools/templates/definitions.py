@@ -35,6 +35,8 @@ class Model:
     vae_channels: str = "rgb"  # many nodes fail on a fourth
     edits: bool = True  # whether it takes references
     several: str = ""  # what to know about an edit with several references
+    adds_margin: bool = False  # to a single reference, which the result then has too
+    lora: str = ""  # an official one, without which it reads no references
 
     def loader(self) -> Node:
         names = dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
@@ -44,7 +46,7 @@ class Model:
         return Node("EmptyLatentImage", width=self.side, height=self.side)
 
     def workflow(self, task: str, symbol: str, advice: str, *columns: list[Node], note_from: int = 0) -> Workflow:
-        downloads = [DOWNLOADS[name] for name in self.files if name in DOWNLOADS]
+        downloads = [DOWNLOADS[name] for name in (*self.files, self.lora) if name in DOWNLOADS]
         files = ", ".join("[{name}]({url}) in models/{directory}".format(**each) for each in downloads)
         note = _note(advice, files and f"Files: {files}. {self.remark}".strip())
         return self._with_easycache(Workflow(self.title, task, symbol, note, columns, note_from))
@@ -91,6 +93,17 @@ QWEN = Model(
     remark="Without Apple Silicon, this model needs ComfyUI 0.37.0 or newer.",
     several="call them &lt;image1&gt; and &lt;image2&gt;",  # Nodes 2.0 draws a note's code spans illegibly
 )
+KREA = Model(
+    "Krea 2",
+    ("krea2_turbo_fp8_scaled.safetensors", "qwen3vl_4b_fp8_scaled.safetensors", "qwen_image_vae.safetensors"),
+)
+FLUX3 = Model(
+    "FLUX 3 klein",
+    ("flux3-image-klein-int8-convrot.safetensors", "qwen3vl_4b_int8_convrot.safetensors", "flux2-vae.safetensors"),
+    remark="Log in there and accept its licence first. Without Apple Silicon, it needs ComfyUI 0.41.0 or newer.",
+    several="call them &lt;ref_image_0&gt; and &lt;ref_image_1&gt;",
+    adds_margin=True,
+)
 
 SCENE = (
     "A small bakery on a rainy street at dusk, seen from across the road. Warm light falls from its window onto wet "
@@ -106,9 +119,10 @@ def _sampler(model: Link, text: Node, latent: Link, seed: int = 0) -> Node:
     return Node("QwenBridgeSampler", model=model, positive=text[0], negative=text[1], latent_image=latent, seed=seed)
 
 
-def _saving(sampler: Node, loader: Node) -> list[Node]:
-    decode = Node("VAEDecode", samples=sampler[0], vae=loader[2])
-    return [decode, Node("SaveImage", images=decode[0], filename_prefix="QwenBridge")]
+def _saving(sampler: Node, loader: Node, crop_region: Link | None = None) -> list[Node]:
+    nodes = [Node("VAEDecode", samples=sampler[0], vae=loader[2])]
+    nodes += [Node("ImageCropV2", image=nodes[0][0], crop_region=crop_region)] if crop_region else []
+    return [*nodes, Node("SaveImage", images=nodes[-1][0], filename_prefix="QwenBridge")]
 
 
 def text_to_image(
@@ -154,8 +168,8 @@ def _editing(model: Model, task: str, symbol: str, prompt: str, advice: str) -> 
     images = Node("QwenBridgeImages", {"images.image_1": joined[0], **vae}, clip=loader[1])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
     sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
-    columns = [loader, picture], [joined, images], [text], [sampler], _saving(sampler, loader)
-    return model.workflow(task, symbol, advice, *columns)
+    saving = _saving(sampler, loader, images[3] if model.adds_margin else None)
+    return model.workflow(task, symbol, advice, [loader, picture], [joined, images], [text], [sampler], saving)
 
 
 def edit(model: Model) -> Workflow:
@@ -175,6 +189,21 @@ def remove_background(model: Model) -> Workflow:
         "keep. The model redraws the picture. Leave vae_channels at rgba: with rgb, the background comes out white."
     )
     return _editing(replace(model, vae_channels="rgba"), "remove background", "cut out", prompt, advice)
+
+
+def style_reference(model: Model) -> Workflow:
+    loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
+    patched = Node("QwenBridgeLora", model=loader[0], lora_name=model.lora)
+    inputs = {"images.image_1": picture[0], "width": model.side, "height": model.side}
+    images = Node("QwenBridgeImages", inputs, clip=loader[1], vae=loader[2])
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt="A fox asleep in a greenhouse.", references=images[0])
+    sampler = _sampler(patched[0], text, images[1], EDIT_SEED)
+    advice = (
+        "Load a picture whose style you want, describe a new subject, and press Run. The LoRA is what makes the "
+        "model follow the picture. For more pictures, copy Load Image."
+    )
+    columns = [loader, picture], [images], [patched, text], [sampler], _saving(sampler, loader)
+    return model.workflow("style reference", "style", advice, *columns)
 
 
 def layout(model: Model) -> Workflow:
@@ -256,8 +285,9 @@ def all_workflows() -> list[Workflow]:
     return [
         demo(),
         inspect(),
-        *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN)),
-        *map(edit, (HIDREAM_FULL, KLEIN, QWEN)),
+        *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN, KREA, FLUX3)),
+        *map(edit, (HIDREAM_FULL, KLEIN, QWEN, FLUX3)),
+        style_reference(replace(KREA, lora="krea2_style_reference.safetensors")),
         layout(HIDREAM_FULL),
         remove_background(QWEN),
         *map(inpaint, (Z_IMAGE, KLEIN, QWEN)),

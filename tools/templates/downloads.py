@@ -1,9 +1,9 @@
 """The official files that the workflows use, at the addresses that ComfyUI's own templates give."""
 
 
-def _download(repository: str, path: str) -> tuple[str, dict[str, str]]:
+def _download(repository: str, path: str, owner: str = "Comfy-Org") -> tuple[str, dict[str, str]]:
     *_, directory, name = path.split("/")
-    url = f"https://huggingface.co/Comfy-Org/{repository}/resolve/main/{path}"
+    url = f"https://huggingface.co/{owner}/{repository}/resolve/main/{path}"
     return name, {"name": name, "url": url, "directory": directory}
 
 
@@ -19,5 +19,16 @@ DOWNLOADS = dict(
         _download("Qwen-Image-2.1", "diffusion_models/qwen_image_2.1_int8_convrot.safetensors"),
         _download("Qwen-Image-2.1", "text_encoders/qwen3vl_8b_int8_convrot.safetensors"),
         _download("Qwen-Image-2.1", "vae/qwen_image_2.1_vae_bf16.safetensors"),
+        _download("Krea-2", "diffusion_models/krea2_turbo_fp8_scaled.safetensors"),
+        _download("Krea-2", "text_encoders/qwen3vl_4b_fp8_scaled.safetensors"),
+        _download("Krea-2", "vae/qwen_image_vae.safetensors"),
+        _download("Krea-2", "loras/krea2_style_reference.safetensors"),
+        *(
+            _download("flux-3-image-klein-comfy", path, owner="black-forest-labs")
+            for path in (
+                "diffusion_models/flux3-image-klein-int8-convrot.safetensors",
+                "text_encoders/qwen3vl_4b_int8_convrot.safetensors",
+            )
+        ),
     ]
 )

@@ -16,6 +16,8 @@ BACKGROUNDS = {
     "Z-Image": "#17646b",
     "FLUX.2 klein": "#8a4a26",
     "Qwen-Image 2.1": "#2b4f94",
+    "Krea 2": "#7d2f4f",
+    "FLUX 3 klein": "#4d6324",
 }
 
 # A stroke is "box" or "ring" with two corners, or "line" with its points, on a card of SIDE x SIDE.
@@ -46,6 +48,12 @@ SYMBOLS: dict[str, list[Stroke]] = {
     "tokens": [*_boxes(105, 70, 120, 220, 260, 340), *_boxes(149, 70, 180, 230, 340), *_boxes(193, 70, 140, 200, 280)],
     "write": [*_lines(55, 132, 100, 84, 100, 56), *_ARROW, *_picture(240)],
     "edit": [*_picture(50), *_ARROW, *_picture(240), ("ring", (256, 124, 264, 132)), ("ring", (282, 134, 290, 142))],
+    "style": [
+        *_picture(50),
+        ("line", (184, 165, 216, 165)),
+        ("line", (200, 149, 200, 181)),
+        *_lines(245, 132, 100, 84, 100, 56),
+    ],
     "layout": [("box", (105, 95, 295, 235)), ("box", (124, 135, 190, 218)), ("box", (208, 112, 276, 218))],
     "mask": [*_picture(145), ("line", (160, 142, 176, 124, 168, 152, 192, 126, 184, 152, 202, 134))],
     "cut out": [*_picture(50), *_ARROW, ("ring", (270, 140, 320, 190))],

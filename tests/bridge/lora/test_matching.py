@@ -1,6 +1,8 @@
 """Names in any spelling find their weight, and a change that a file holds twice is applied once."""
 
+import re
 from functools import cache
+from pkgutil import resolve_name
 
 import nodes
 import pytest
@@ -12,12 +14,14 @@ from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.bridge.lora.names import encoder_names, model_names
 from qwenbridge.checkpoints.architecture import other_names_of
 from qwenbridge.nodes.lora import Lora
-from support import calls, loras, tiny
+from support import calls, loras, mlx_saves, tiny
+from support.files import FILES
 
 FUSED = {
     "z_image": "layers.0.attention.qkv",
     "flux2_klein": "double_blocks.0.img_attn.qkv",
     "qwen_image_21": "transformer_blocks.0.img_mlp.gate_up",
+    "flux3_klein": "single_blocks.0.qkv",
 }
 OUT = {"layers.0.attention.out": (256, 256)}
 weights = cache(tiny.weights)
@@ -64,6 +68,43 @@ def test_any_wrapping_of_any_module_finds_its_weight(files, load, family):
     check()
 
 
+@mlx_saves.needs_mflux
+@pytest.mark.parametrize(
+    ("family", "mapping"),
+    [
+        ("krea_2", "krea2.weights.krea2_lora_mapping:Krea2LoRAMapping"),
+        ("flux3_klein", "flux3.weights.flux3_lora_mapping:Flux3LoRAMapping"),
+    ],
+)
+def test_all_names_that_mflux_takes_for_a_layer_find_the_same_rows(files, load, family, mapping):
+    names = model_names(load(family).model.model, type(files[family].architecture))
+    layers = resolve_name(f"mflux.models.{mapping}").get_mapping()
+    found = []
+    for layer in layers:
+        spellings = {re.sub(r"\.lora[._].*", "", each.format(block=0)) for each in layer.possible_down_patterns}
+        targets = {each: names.target(each) for each in spellings}
+        assert None not in targets.values(), targets
+        found += set(targets.values())
+    assert len(set(found)) == len(found) == len(layers)
+
+
+def test_load_lora_takes_the_names_of_diffusers_and_of_split_weights(models, load):
+    for family, theirs, usual in (
+        ("krea_2", "transformer.text_fusion.refiner_blocks.0.attn.to_q", "txtfusion.refiner_blocks.0.attn.wq"),
+        ("krea_2", "lycoris_transformer_blocks_1_attn_to_gate", "blocks.1.attn.gate"),
+        ("flux3_klein", "diffusion_model.content_mode_blocks.image.0.k_proj", "content_mode_blocks.image.0.qkv"),
+    ):
+        model, architecture = load(family).model, FILES[family].architecture
+        key = f"{usual}.weight"
+        width = architecture.shapes()[key][1]
+        tensors = loras.lora({theirs: (width, width)})
+        assert same(stock(model, models, tensors), ours(model, models, tensors), architecture)
+        (changed,) = loras.changed_weights(stock(model, models, tensors), weights(architecture)).items()
+        rows = (changed[1] != weights(architecture)[key]).any(dim=1).nonzero().flatten().tolist()
+        first = width if usual.endswith("qkv") else 0
+        assert (changed[0], rows) == (key, list(range(first, first + width)))
+
+
 def test_a_denoisers_names_do_not_reach_an_encoder_with_the_same_modules(load):
     names = encoder_names(load("qwen_image_21").clip.cond_stage_model)
     assert names.target("model.language_model.layers.0.mlp.up_proj") is None
@@ -71,7 +112,7 @@ def test_a_denoisers_names_do_not_reach_an_encoder_with_the_same_modules(load):
 
 
 @pytest.mark.parametrize(
-    ("family", "engine"), [(family, engine) for family in FUSED for engine in ("mlx", "torch")][:-1]
+    ("family", "engine"), [(family, "mlx") for family in FUSED] + [("z_image", "torch"), ("flux2_klein", "torch")]
 )
 @pytest.mark.parametrize("prefix", ["lora_unet_", "diffusion_model.", "base_model.model."])
 def test_a_fused_weight_wins_over_its_parts(models, files, load, family, engine, prefix):
