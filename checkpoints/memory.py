@@ -85,7 +85,7 @@ def weight_bytes(
 
 def _bytes(name: str, stored: Stored, plan: Plan, dense: bool) -> int:
     count, form = math.prod(stored.shape), stored.format
-    if count == stored.shape[-1]:  # a norm, bias or pad token
+    if len(stored.shape) == 1 or not name.endswith(".weight"):  # a norm, bias, pad token or table of modulations
         return count * plan.activation_size
     bits = plan.narrowed_bits(name, stored)
     if dense or len(stored.shape) != 2 or (bits is None and form.is_dense):

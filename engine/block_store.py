@@ -73,8 +73,8 @@ class BlockStore:
         self._read_ahead(None)
 
     def _next_streamed(self, names: Sequence[str]) -> str | None:
-        start = self.cycle.index(names[-1]) + 1 if names[-1] in self.cycle else 0
-        upcoming = (*names[1:], *self.cycle[start:], *self.cycle)
+        order = self.cycle if names[-1] in self.cycle else list(self._names)  # a prompt's stack may lead to another
+        upcoming = (*names[1:], *order[order.index(names[-1]) + 1 :], *self.cycle)
         return next((name for name in upcoming if name in self.streamed), None)
 
     def _read_ahead(self, name: str | None) -> None:

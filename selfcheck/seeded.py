@@ -57,7 +57,7 @@ def model_file(architecture: Architecture, folder: Path) -> Checkpoint[Any]:
 def _weight(name: str, shape: Shape) -> Floats:
     if name.endswith(("embed_tokens.weight", "pad_token")):
         return noise(name, *shape)
-    if name.endswith("bias"):
+    if name.endswith(("bias", ".scale", ".lin")):  # each is added to something, a scale to 1
         return noise(name, *shape, spread=0.25)
     if len(shape) == 1 or name.endswith("gamma"):
         return around_one(name, *shape)

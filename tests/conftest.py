@@ -13,6 +13,9 @@ from hypothesis import settings
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # a core for each worker and its server
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # The pack's `nodes/` must not shadow ComfyUI's `nodes.py`.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 sys.path[:0] = [str(TESTS), str(ROOT / "tools")]
@@ -49,6 +52,11 @@ class RootIsNoPackage:
 
 def pytest_configure(config):
     config.pluginmanager.register(RootIsNoPackage())
+
+
+def pytest_collection_modifyitems(items):
+    """The file that takes the most memory goes first, while the workers are small. Then come the other slow ones."""
+    items.sort(key=lambda item: (item.path.name != "test_browser_templates.py", item.path.parent.name != "web"))
 
 
 def pytest_unconfigure():

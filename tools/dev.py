@@ -18,6 +18,7 @@ from dev_setup import HOST, PYTHON, SetupError, announce, provide_chromium, set_
 
 TOOLS = REPOSITORY / "tools"
 OUTPUT = REPOSITORY / "output"
+TWO_WORKERS = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")  # each takes whole files, in order
 DEVICE_ARGUMENTS = [] if sys.platform == "darwin" else ["--cpu"]
 
 
@@ -78,7 +79,7 @@ def test(options: argparse.Namespace) -> int:
         _check("ruff", "check", "."),
         _check("ruff", "format", "--check", "."),
         check_types(),
-        _check("pytest", *options.rest),
+        _check("pytest", *TWO_WORKERS, *options.rest),
     ]
     announce(f"Failed: {', '.join(filter(None, failures))}" if any(failures) else "All checks passed")
     return int(any(failures))

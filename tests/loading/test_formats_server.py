@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from comfy_server import JobError
 
+from qwenbridge.models import all_recipes
 from support import quantised, tiny
 from support.compare import relative_error
 from support.editing import images_node
@@ -47,12 +48,12 @@ def test_a_model_and_encoder_in_mixed_formats_equal_their_dequantised_twins(serv
         name = f"formats/{family}_{kind}.safetensors"
         inputs = chosen.loader_inputs(model_name=name, text_encoder_name=name if chosen.encoder else "none")
         loader = graph.add("QwenBridgeLoader", **inputs)
-        recipe = {"hidream_o1": "_full", "z_image": "_turbo", "flux2_klein": "_distilled"}.get(family, "")
+        recipe = next(name for name, each in all_recipes().items() if each.family.name == family)
         more = {}
         if family == "qwen_image_21":
             more["references"] = images_node(graph, loader[1], [picture(32, 32)], loader[2], resolution=0)[0]
         prompts = encode(graph, loader[1], **more)
-        results.append(graph.save(sample(graph, loader[0], prompts, recipe=family + recipe, steps=1)[0]))
+        results.append(graph.save(sample(graph, loader[0], prompts, recipe=recipe, steps=1)[0]))
     graph.run()
     assert relative_error(*map(np.load, results)) < 1e-5
     shown = "\n".join(graph.outputs["1"]["text"])

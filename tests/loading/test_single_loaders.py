@@ -31,7 +31,7 @@ def test_three_loaders_give_what_one_gives(server, files, engine):
     expected = graph.save(picture(graph, one[0], one[1], one[2]))
     assert np.array_equal(graph.result(picture(graph, model[0], one[1], vae[0])), np.load(expected))
     assert f"FLUX.2 klein. Engine: {engine}" in graph.shown(model)
-    assert f"FLUX.2 klein. Engine: {engine}" in graph.shown(vae)
+    assert f"FLUX.2 klein or FLUX 3 klein. Engine: {engine}" in graph.shown(vae)
 
 
 def test_the_vae_loader_names_the_files_that_it_takes(models, files):

@@ -53,4 +53,4 @@ def test_an_unknown_group_is_refused_with_the_choices():
     command = [sys.executable, REPOSITORY / "tools" / "bench" / "__main__.py", "flop"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
-    assert "there is no group 'flop'. Choose from: flops, steps" in result.stderr
+    assert "there is no group 'flop'. Choose from: flops, traffic" in result.stderr

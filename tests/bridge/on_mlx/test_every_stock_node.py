@@ -23,7 +23,7 @@ from support.stock_nodes import NODES, SAMPLING, Workbench, call, sockets
 TOLERANCE = 1e-4
 TAKE_A_MODEL = sorted(name for name in NODES if sockets(name, "MODEL"))
 MERGES = [name for name in TAKE_A_MODEL if "model2" in sockets(name, "MODEL")]
-ON_TORCH = ("hidream_o1", "z_image", "flux2_klein")  # ComfyUI 0.30.0 lacks Qwen-Image 2.1
+ON_TORCH = [name for name, family in FAMILIES.items() if not family.hand_over]
 
 # The families in which a node fails on torch too. Nearly all are made for another kind of model.
 FAILS = {
@@ -35,7 +35,8 @@ FAILS = {
         tuple(FAMILIES),
     ),
     **dict.fromkeys(("ContextWindowsManual", "LTXVContextWindows", "WanContextWindowsManual"), ("hidream_o1",)),
-    **dict.fromkeys(("HiDreamO1PatchSeamSmoothing", "ModelNoiseScale"), ("flux2_klein", "qwen_image_21")),
+    **dict.fromkeys(("HiDreamO1PatchSeamSmoothing", "ModelNoiseScale"),
+                    FAMILIES.keys() - {"hidream_o1", "z_image"}),
 }  # fmt: skip
 # These leave the picture as it is, on torch too. Any other must change it, or a match with torch would prove nothing.
 IDLE = {
@@ -123,7 +124,8 @@ def test_a_node_works_as_on_torch_or_is_refused_as_the_switch_expects(bench, unp
             assert_alike(result, attempt(bench(family, "torch"), node_type))
         if torch.is_tensor(result) and NODES[node_type].RETURN_TYPES[0] == "MODEL":
             change = relative_error(result, unpatched(family, **SAMPLING.get(node_type, {})))
-            assert (change == 0) if node_type in IDLE else (change > TOLERANCE), (family, change)
+            is_idle = node_type in IDLE or (node_type, family) == ("ContextWindowsManual", "krea_2")  # of one frame
+            assert (change == 0) if is_idle else (change > TOLERANCE), (family, change)
 
 
 @pytest.mark.parametrize("node_type", MERGES)

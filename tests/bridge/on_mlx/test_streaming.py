@@ -137,7 +137,9 @@ def test_a_steps_passes_share_one_read_of_each_block(monkeypatch, deep_files, pr
     stream_all(monkeypatch)
     reads.clear()
     assert torch.equal(guided(model, conds, batch=2, steps=3), expected)
-    assert counts[1] == counts[2] == Counter(model.module.job.cycle)
+    # A flow map's references are modulated anew at each step, so their blocks join the cycle.
+    of_references = [block for block in model.module.job.blocks if "image_cond" in block]
+    assert counts[1] == counts[2] == Counter(model.module.job.cycle + of_references)
     # Beside those, only the block after the last step's end and a wrong guess after each prompt's prefix are read.
     wasted = len([name for name in reads if "visual" not in name and "embed_tokens" not in name]) - sum(
         len(model.module.job.blocks.get(block, ())) * count for built in counts for block, count in built.items()
