@@ -22,6 +22,8 @@ VISION_END_ID = 151653
 IMAGE_PAD_ID = 151655
 TIMESTEP_ID = 151673  # HiDream-O1's <|tms_token|>
 
+NAG_NODE = "NAGuidance"  # the stock Normalized Attention Guidance
+
 _EXTENSION = ".safetensors"
 _USER_TURN = "<|im_start|>user\n"
 _ASSISTANT_TURN = "<|im_end|>\n<|im_start|>assistant\n"
@@ -93,6 +95,15 @@ class HandOver:
 
 
 @dataclass(frozen=True)
+class ControlUse:
+    """For a family whose ControlNet runs on MLX."""
+
+    official_file: str
+    # The class of the patch that a stock node makes of it. None where ComfyUI 0.30.0 has none, and our node stands in.
+    stock_patch: str | None = None
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     title: str
@@ -125,6 +136,11 @@ class Family:
     max_references: int = MAX_REFERENCES
     reference_method: str | None = None  # core's `reference_latents_method`, where the model has no default
     reference_note: str = ""  # what else its references need
+    control: ControlUse | None = None
+
+    @property
+    def takes_nag(self) -> bool:
+        return NAG_NODE in self.tolerated_nodes
 
     def trained_length_with(self, images: int) -> int | None:
         return None if images else self.trained_length
@@ -218,7 +234,8 @@ Z_IMAGE = Family(
     bf16_files=("z_image_turbo_bf16", "z_image_bf16", "qwen_3_4b"),
     clip_type="lumina2",
     stock_tokenizers=("ZImageTokenizer",),
-    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
+    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod", NAG_NODE),
+    control=ControlUse("Z-Image-Turbo-Fun-Controlnet-Union.safetensors", stock_patch="ZImageControlPatch"),
 )
 FLUX2_KLEIN = Family(
     name="flux2_klein",
@@ -246,7 +263,7 @@ FLUX2_KLEIN = Family(
     clip_type="flux2",
     stock_tokenizers=("KleinTokenizer", "KleinTokenizer8B"),
     other_token_keys=((4096, "qwen3_8b"),),
-    tolerated_nodes=("FluxKVCache",),
+    tolerated_nodes=("FluxKVCache", NAG_NODE),
 )
 QWEN_IMAGE_21 = Family(
     name="qwen_image_21",
@@ -276,7 +293,9 @@ QWEN_IMAGE_21 = Family(
     bf16_files=("qwen_image_2.1_bf16", "qwen_image_2.1_turbo_bf16", "qwen3vl_8b_bf16"),
     clip_type="qwen_image",
     stock_tokenizers=("QwenImage21Tokenizer",),
+    tolerated_nodes=(NAG_NODE,),
     hand_over=HandOver("QwenImage21", "0.37.0"),
+    control=ControlUse("qwen_image_2.1_fun_controlnet_union_int8_convrot.safetensors"),
 )
 KREA_2 = Family(
     name="krea_2",
@@ -309,7 +328,7 @@ KREA_2 = Family(
     bf16_files=("krea2_turbo_bf16", "krea2_raw_bf16", "qwen3vl_4b_bf16"),
     clip_type="krea2",
     stock_tokenizers=("Krea2Tokenizer",),
-    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
+    tolerated_nodes=("FluxKontextMultiReferenceLatentMethod", NAG_NODE),
     newest_part="comfy.model_base:Krea2",
 )
 FLUX3_KLEIN = Family(

@@ -3,6 +3,7 @@
 Each assumption is checked where it is used. A ComfyUI that has changed gives a message, never a wrong picture.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
@@ -37,6 +38,11 @@ def _mismatch(what: str) -> str:
 def _require(condition: object, what: str) -> None:
     if not condition:
         raise QwenBridgeError(_mismatch(what))
+
+
+def require_attributes(instance: object, *names: str) -> None:
+    for name in names:
+        _require(hasattr(instance, name), f"its {type(instance).__name__} has no {name}")
 
 
 # Classes
@@ -306,6 +312,13 @@ class BlockPatch(NamedTuple):
 
     place: str  # such as "attn1_patch"
     maker: str  # the class that it is an instance of, or in whose method it was defined
+    function: Any = None
+
+    def closure(self, *names: str) -> list[Any]:
+        """The values that the node's method had under these names when it defined the function."""
+        values = inspect.getclosurevars(self.function).nonlocals if inspect.isfunction(self.function) else {}
+        _require(values.keys() >= set(names), f"its {self.maker} keeps its settings in another way")
+        return [values[name] for name in names]
 
     def is_from(self, module: str, name: str) -> bool:
         """By name, since ComfyUI imports a file of nodes under more than one, and each has its own classes."""
@@ -319,4 +332,4 @@ def block_patches(options: Mapping[str, Any]) -> Iterator[BlockPatch]:
     for replacements in options.get("patches_replace", {}).values():
         patches += [("a replaced block", patch) for patch in replacements.values()]
     for place, patch in patches:
-        yield BlockPatch(place, getattr(patch, "__qualname__", type(patch).__name__).partition(".")[0])
+        yield BlockPatch(place, getattr(patch, "__qualname__", type(patch).__name__).partition(".")[0], patch)

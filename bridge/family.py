@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,7 +17,9 @@ from ..engine.step import Floats, Hook, Step
 from ..errors import QwenBridgeError, refuse
 from ..families import FAMILIES, Family
 from ..notices import warn
+from .control import ControlBridge, family_of
 from .machine import Engine
+from .nag import is_nag
 
 Cond = dict[str, Any]  # one conditioning as the guider holds it: its extras, and its tensor under "cross_attn"
 Options = Mapping[str, Any]  # ComfyUI's `transformer_options`
@@ -42,6 +45,8 @@ class Origin:
 
 class Bridge(ABC):
     architecture: ClassVar[type[Denoiser]]
+    control: ClassVar[ControlBridge | None] = None
+    has_references_in_prompt: ClassVar[bool] = False  # and not among the picture's tokens
     timestep_scale: ClassVar[int] = 1  # ComfyUI calls the model with sigma times this
     # Whether the model lists a fused weight's parts as weights too, because core's LoRA key map may not know them.
     lists_parts: ClassVar[bool] = False
@@ -83,8 +88,13 @@ class Bridge(ABC):
         return None
 
     def hooks(self, options: Options) -> tuple[Hook, ...]:
-        """Every patch in `options` is translated, or refused by name."""
-        return tuple(self.translate(patch) or _refuse_patch(patch) for patch in host.block_patches(options))
+        """Every patch in `options` is translated or refused by name, but for those that a step has fields for."""
+
+        def has_a_field(patch: host.BlockPatch) -> bool:
+            return family_of(patch) == self.family or (is_nag(patch) and self.family.takes_nag)
+
+        others = filterfalse(has_a_field, host.block_patches(options))
+        return tuple(self.translate(patch) or _refuse_patch(patch) for patch in others)
 
     def without_cache(self) -> Options:
         """Options under which the model works through prompt and references at every step, to save memory."""

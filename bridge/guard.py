@@ -1,5 +1,6 @@
 """The checks around every sampling run on either engine. They come before ComfyUI loads any weights."""
 
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,9 @@ from .. import host
 from ..errors import QwenBridgeError
 from ..families import Family
 from ..notices import warn
+from .control import check_patches
 from .family import Origin, refuse_video
+from .nag import watching_nag
 from .negative import watching_negative
 from .workflow import typed_size
 
@@ -86,7 +89,8 @@ def _guarded_run(
             f"{family.title} cannot run without a prompt. Connect every conditioning of the guider, if only to an "
             "empty prompt."
         )
-    size = picture_size(family, latent)
+    size, own_options = picture_size(family, latent), guider.model_options["transformer_options"]
+    check_patches(own_options, family, origin.checkpoint)
     origin.bridge.prepare(conds, origin, *size)
     origin.bridge.check_sampling(guider.model_patcher.model.model_config.unet_config, sampler_name(sampler), sigmas)
     _mention_other_size(family, typed_size() or guider.model_patcher.get_attachment(_SIZE_KEY) or size, size)
@@ -94,13 +98,14 @@ def _guarded_run(
         _mention_empty_masks(family, denoise_mask)
 
     # These are the run's own copy of the options, so the model's stay as they are.
-    wrappers = guider.model_options["transformer_options"].get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {})
+    wrappers = own_options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {})
     if "easycache" in wrappers:
         wrappers["easycache"] = [_on_a_copy, *wrappers["easycache"]]
 
     host.forget_prompts(guider.model_patcher.model)  # a LoRA may have changed the weights since
     try:
-        with watching_negative(guider, family):
+        on_torch = watching_nag(own_options, family) if origin.engine.name == "torch" else nullcontext()
+        with watching_negative(guider, family), on_torch:
             result = executor(noise, latent, sampler, sigmas, denoise_mask, *args, **options)
     finally:
         host.forget_prompts(guider.model_patcher.model)

@@ -64,10 +64,11 @@ def dense_state_dict(checkpoint: Checkpoint[Any]) -> dict[str, torch.Tensor]:
 
 
 def _dense(checkpoint: Checkpoint[Any], name: str) -> torch.Tensor:
-    (stored,) = checkpoint.tensors[name]
-    if stored.format.name in COMFYUI_FORMATS and not stored.description:
-        tensor = torch.tensor(stored.parts["weight"].read())
-        return _arranged(stored, tensor.view(_TYPES_THAT_NUMPY_LACKS.get(stored.parts["weight"].dtype, tensor.dtype)))
+    pieces = checkpoint.tensors[name]
+    stored = next((each for each in pieces if each.format.name not in COMFYUI_FORMATS or each.description), None)
+    if stored is None:
+        parts = [_arranged(piece, _as_read(piece.parts["weight"])) for piece in pieces]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
     if obstacle := machine.mlx_obstacle():
         raise QwenBridgeError(
             f"In {checkpoint.name}, {name} is {stored.format.name}, which takes MLX to read. {obstacle} "
@@ -77,6 +78,11 @@ def _dense(checkpoint: Checkpoint[Any], name: str) -> torch.Tensor:
     from ..engine.weights import Weights
 
     return torch.tensor(to_numpy(Weights(checkpoint, Plan("float32"), Runtime("float32"), kept=None).tensor(name)))
+
+
+def _as_read(stored: FileTensor) -> torch.Tensor:
+    tensor = torch.tensor(stored.read())
+    return tensor.view(_TYPES_THAT_NUMPY_LACKS.get(stored.dtype, tensor.dtype))
 
 
 def _arranged(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:

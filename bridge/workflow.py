@@ -1,6 +1,6 @@
-"""What the running workflow says of a sampler's inputs that the inputs themselves no longer hold.
+"""What the running workflow says of a node's inputs that the inputs themselves no longer hold.
 
-It serves notices only. Whatever another node computes is unknown here, and so is everything outside a server.
+It serves messages only. Whatever another node computes is unknown here, and so is everything outside a server.
 """
 
 from collections.abc import Iterator
@@ -45,6 +45,12 @@ def lora_names() -> Iterator[str]:
         name = _value(node, "lora_name")
         if isinstance(name, str) and 0 not in (_value(node, "strength"), _value(node, "strength_model")):
             yield name
+
+
+def running_inputs(node_type: str) -> list[str] | None:
+    """The names of those that the running node was given, if it is of this type."""
+    node = _running_node()
+    return list(node["inputs"]) if node and node["class_type"] == node_type else None
 
 
 def _running_node() -> Node | None:

@@ -12,7 +12,7 @@ from .lookalikes import Lookalike
 from .source import Shape
 
 Shapes = Mapping[str, Shape]
-Role = Literal["diffusion model", "text encoder", "VAE"]
+Role = Literal["diffusion model", "text encoder", "VAE", "ControlNet"]
 Direction = Literal["encode", "decode"]
 
 HEAD_WIDTH = 128  # in every released decoder and denoiser; their shapes leave it implicit
@@ -93,6 +93,39 @@ class Denoiser(Architecture):
     def cached_values(self, text_tokens: int, reference_tokens: int) -> int:
         """How many numbers are kept from step to step for one conditioning."""
         return text_tokens * self.width
+
+
+class ControlNet(Architecture):
+    """Copies of some of a denoiser's blocks. A hint passes through them, and each adds to one of the denoiser's."""
+
+    role = "ControlNet"
+    family: ClassVar[Family]
+    reads_the_prompt: ClassVar[bool] = False  # so that its blocks keep as much of one as the denoiser's do
+
+    width: int
+    depth: int
+    hint_channels: int
+
+    @property
+    def title(self) -> str:
+        return f"a ControlNet for {self.family.title}"
+
+    def spacing(self, blocks: int) -> int:
+        """In a denoiser of so many, it adds to the first block and then to every so many."""
+        return max(round(blocks / self.depth), 1)
+
+    def misfit(self, denoiser: Any) -> str | None:
+        """Why it cannot steer this model of its family, to follow the file's name."""
+        if self.width != denoiser.width:
+            return f"is {self.width} wide, and this {self.family.title} model is {denoiser.width} wide"
+        if (self.depth - 1) * self.spacing(denoiser.depth) >= denoiser.depth:
+            return f"has {self.depth} blocks, which do not spread over this model's {denoiser.depth}"
+        return None
+
+    def stack_shapes(self, name: str, count: int, block: Shapes) -> dict[str, Shape]:
+        """The first block takes in the denoiser's states, and each gives something out."""
+        before = linear(f"{name}.0.before_proj", self.width, self.width, bias=True)
+        return before | stack(name, count, {**block, **linear("after_proj", self.width, self.width, bias=True)})
 
 
 class Vae(Architecture):

@@ -48,6 +48,8 @@ class Components(Mapping[Role, Checkpoint[Any]]):
 
 def find_components(source: Source, architectures: Sequence[type[Architecture]]) -> Components:
     """`architectures` are tried in their order. No weights are read."""
+    if checks := _first_match(source, [kind for kind in architectures if kind.role == "ControlNet"], PREFIXES):
+        return Components(checks)  # any other is told by its look
     kin = (each for kind in architectures for each in kind.lookalikes)
     if other := lookalike((name for name in source.tensors if not name.startswith("text_encoders.")), kin):
         raise UnknownFileError(source.path, other)

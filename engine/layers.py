@@ -12,7 +12,7 @@ from ..checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES
 from .blocks import Blocks
 from .runtime import Runtime, fused
 from .scaled import Scaled, from_norm, measured
-from .step import Place
+from .step import Hook, Place
 from .weights import Weights
 
 Layer = Callable[[mx.array], mx.array]
@@ -139,6 +139,7 @@ def keys_values_of(
     call: Callable[[B, mx.array, Attention, Place], mx.array],
     project: Callable[[B, mx.array], KeysValues],
     attention: Attention,
+    hooks: Sequence[Hook] = (),
 ) -> Iterator[KeysValues]:
     """Each block's keys and values for `x`, computed when asked for. The last block only has to `project` them."""
 
@@ -149,7 +150,7 @@ def keys_values_of(
         return call(block, state[0], recording(record, attention), place), record
 
     start: Recorded = x, []
-    return (record[0] for _, record in blocks.states(start, through))
+    return (record[0] for _, record in blocks.states(start, through, hooks))
 
 
 def compact(k: mx.array, v: mx.array) -> KeysValues:

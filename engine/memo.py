@@ -27,7 +27,7 @@ class Memo:
 
     def __init__(self) -> None:
         self._results: list[_Result] = []
-        self._times: dict[str, Any] = {}
+        self._circumstances: dict[str, Any] = {}
 
     def get(self, kind: str, key: Any, compute: Callable[[], T], lasting: bool = False) -> T:
         """What `compute` gave for an equal key. `lasting` results are worth keeping for the next run."""
@@ -49,11 +49,15 @@ class Memo:
         self._results = [result for result in self._results if result.kind != kind]
 
     def for_step(self, time: Any, kind: str, key: Any, compute: Callable[[], T]) -> T:
-        """The same for what only one step's passes share. Another `time` drops all of that kind."""
-        if self._times.get(kind) != time:
-            self._times[kind] = time
-            self.forget(kind)
+        """The same for what only one step's passes share."""
+        self.forget_on_change(kind, time)
         return self.get(kind, key, compute)
+
+    def forget_on_change(self, kind: str, circumstances: Any) -> None:
+        """Drop all of that kind, unless the circumstances are those of the last call."""
+        if self._circumstances.get(kind, circumstances) != circumstances:
+            self.forget(kind)
+        self._circumstances[kind] = circumstances
 
     def end_run(self, room: float) -> None:
         """Keep this run's lasting results if they fit in `room` bytes, and nothing else."""

@@ -54,8 +54,8 @@ class Resident(Generic[M]):
         return array_bytes([self._kept, self._patched]) + (memo.nbytes if memo else 0)
 
     def follow(self, plan: Plan) -> None:
-        """Stream other blocks from now on. All that the model has cached stays, but another precision unloads it."""
-        if plan.precision != self.plan.precision:
+        """Stream other blocks from now on. All that the model has cached stays, but other numbers unload it."""
+        if (plan.precision, plan.quantize) != (self.plan.precision, self.plan.quantize):
             self._runtime = replace(self._runtime, precision=plan.precision)
             self.unload()
         self.plan, self._store.streamed = plan, plan.streamed

@@ -21,6 +21,23 @@ class TokenPrompt(NamedTuple):
 Text = TypeVar("Text", Floats, TokenPrompt)
 
 
+class Control(NamedTuple):
+    """A ControlNet's part in a pass."""
+
+    model: Any  # the family's `control.Model`
+    hint: Floats  # [C, H, W], at the latent's size
+    strength: float
+
+
+class Guidance(NamedTuple):
+    """Normalized Attention Guidance, which steers the picture's attention away from a negative prompt."""
+
+    negative: "Step[Floats]"  # the pass that would draw it. Only its prompt is read
+    scale: float
+    alpha: float
+    tau: float
+
+
 @dataclass(frozen=True)
 class Step(Generic[Text]):
     """One forward pass over one picture."""
@@ -35,6 +52,13 @@ class Step(Generic[Text]):
     keeps_prefix: bool = True  # whether keys and values that no step changes are kept, or computed again to save memory
     isolates_references: bool = False  # references are at sigma 0 and attend only to each other
     clean_references: bool = False  # references are at sigma 0, for a model that can take them either way
+    controls: tuple[Control, ...] = ()
+    guidance: Guidance | None = None
+
+    @property
+    def prompts(self) -> tuple[Any, ...]:
+        """The texts whose tokens go before the picture's: any negative, then the step's own."""
+        return (self.text,) if self.guidance is None else (self.guidance.negative.text, self.text)
 
 
 class Place(NamedTuple):

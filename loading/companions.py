@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.architecture import Architecture, Denoiser, Role, Vae
+from ..checkpoints.architecture import Architecture, ControlNet, Denoiser, Role, Vae
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.integrity import doubts, released_depth
 from ..checkpoints.qwen import TextEncoder, without_head, without_tower
@@ -12,7 +12,7 @@ from ..errors import QwenBridgeError
 from ..families import FAMILIES, Family
 from ..models import open_checkpoint, open_file
 from ..notices import notify, warn
-from .folders import MODELS, TEXT_ENCODERS, VAES
+from .folders import CONTROLNETS, MODELS, TEXT_ENCODERS, VAES
 
 
 def open_denoiser(name: str) -> Checkpoint[Any]:
@@ -95,6 +95,15 @@ def open_vae(name: str | Path, family: Family | None = None) -> Checkpoint[Any]:
     checkpoint = _opened(name if isinstance(name, Path) else VAES.path(name, hint), "VAE", remedy)
     users = checkpoint.architecture.families if isinstance(checkpoint.architecture, Vae) else []
     if not users or family not in (None, *users):
+        raise QwenBridgeError(f"{_what_it_is(checkpoint)}. {remedy}")
+    return _with_remarks(checkpoint)
+
+
+def open_controlnet(name: str) -> Checkpoint[ControlNet]:
+    choices = (f"{each.control.official_file} for {each.title}" for each in FAMILIES.values() if each.control)
+    remedy = f"Choose a Fun ControlNet Union, such as {' or '.join(choices)}. Any other needs Load Model Patch."
+    checkpoint = _opened(CONTROLNETS.path(name, remedy), "ControlNet", remedy)
+    if not isinstance(checkpoint.architecture, ControlNet):
         raise QwenBridgeError(f"{_what_it_is(checkpoint)}. {remedy}")
     return _with_remarks(checkpoint)
 

@@ -79,4 +79,5 @@ def _annotated(name: str, folder: str) -> str:
 MODELS = ModelFolders(DENOISER_FOLDERS)
 TEXT_ENCODERS = ModelFolders(("text_encoders",))
 VAES = ModelFolders(("vae",))
+CONTROLNETS = ModelFolders(("model_patches",))
 LORAS = ModelFolders(("loras",))

@@ -9,6 +9,7 @@ from comfy.model_patcher import ModelPatcher
 
 from .. import host, models
 from ..bridge import machine, memory, torch_engine
+from ..bridge.control import control_file
 from ..bridge.family import Origin
 from ..bridge.machine import Engine
 from ..bridge.on_mlx.clip import load_clip
@@ -100,6 +101,15 @@ def load_vae(vae_name: str, engine: str = "auto", precision: str = "auto", vae_c
     checkpoint = companions.open_vae(vae_name)
     notify(f"{titles(checkpoint.architecture.fits, 'or')}. {chosen}")
     return _vae(checkpoint, chosen, vae_channels)
+
+
+def load_controlnet(name: str) -> ModelPatcher:
+    checkpoint = companions.open_controlnet(name)
+    control, bridge = checkpoint.architecture, models.bridge_of(checkpoint.architecture.family).control
+    assert bridge is not None
+    inpaints = ", and can inpaint" * (control.hint_channels > control.family.latent_channels)
+    notify(f"{control.family.title}. It has {control.depth} blocks{inpaints}. It runs on the model's engine.")
+    return control_file(bridge, checkpoint, name)
 
 
 def _engine(engine: str, quantize: str, precision: str) -> Engine:

@@ -7,6 +7,7 @@
 | `autoencoder.py` | For a VAE, `Encoder` and `Decoder` | MLX |
 | `bridge.py` | `BRIDGE`; for a VAE, `load_vae` | ComfyUI |
 | `recipes.py` | `RECIPES` | ComfyUI, only to sample |
+| `control_tensors.py`, `control.py`, `control_bridge.py` | The first three again, for a ControlNet | The same |
 
 Each is imported when it is first asked for, so `qwenbridge describe` needs neither MLX nor ComfyUI.
 """
@@ -39,7 +40,8 @@ def _part(folder: str, file: str, name: str) -> Any:
 def architectures() -> tuple[type[Architecture], ...]:
     """In the order to try them. A denoiser may contain a text encoder, so denoisers come first."""
     denoisers, vaes = ([_part(name, "tensors", "ARCHITECTURE") for name in names] for names in (FAMILIES, _VAE_KINDS))
-    return *denoisers, TextEncoder, *vaes
+    controls = (_part(name, "control_tensors", "ARCHITECTURE") for name, family in FAMILIES.items() if family.control)
+    return *controls, *denoisers, TextEncoder, *vaes
 
 
 def small_architectures() -> list[Architecture]:

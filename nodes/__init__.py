@@ -7,6 +7,8 @@ from .. import notices
 from ..switch.hook import install_switch
 from .base import show_notice
 from .check import Check
+from .controlnet import ControlNet
+from .controlnet_loader import ControlNetLoader
 from .encode import Encode
 from .enhance import Enhance
 from .images import Images
@@ -30,6 +32,8 @@ NODES: list[type[io.ComfyNode]] = [
     VaeLoader,
     Tokenizer,
     Lora,
+    ControlNetLoader,
+    ControlNet,
     Encode,
     Images,
     LayoutBoxes,

@@ -6,14 +6,14 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ..bridge.rgb_vae import RGB, RGBA
-from ..checkpoints.architecture import Denoiser, Role, Vae
+from ..checkpoints.architecture import ControlNet, Denoiser, Role, Vae
 from ..errors import TORCH_MARK
 from ..families import FAMILIES, Family, titles
 from ..loading.companions import encoder_fits
 from ..loading.folders import NONE
 from .files import ModelFile
 from .graph import ApiGraph, Graph, NodeType, Use, is_link, is_node, is_well_formed, title_of
-from .refused_nodes import REFUSED_NODES
+from .refused_nodes import CONTROL_NODES, REFUSED_NODES
 from .rgb_nodes import DROPS_ALPHA, needs_rgb
 from .settings import Settings
 from .vae_users import other_user
@@ -33,6 +33,7 @@ STOCK_LOADERS = {
     "CheckpointLoaderSimple": Loader("diffusion model", "ckpt_name", ("checkpoints",)),
     "CLIPLoader": Loader("text encoder", "clip_name", ("text_encoders",), ("type",), ("device",)),
     "VAELoader": Loader("VAE", "vae_name", ("vae",)),
+    "ModelPatchLoader": Loader("ControlNet", "name", ("model_patches",)),
     # ComfyUI-GGUF's
     "UnetLoaderGGUF": Loader("diffusion model", "unet_name", ("diffusion_models",)),
     "UnetLoaderGGUFAdvanced": Loader("diffusion model", "unet_name", ("diffusion_models",), (), _GGUF_OPTIONS),
@@ -43,6 +44,7 @@ _MODEL_LOADERS = {name: loader for name, loader in STOCK_LOADERS.items() if load
     name: Loader("diffusion model", "model_name", ("diffusion_models", "checkpoints"))
     for name in ("QwenBridgeLoader", "QwenBridgeModelLoader")
 }
+_CONTROL_LOADERS = dict.fromkeys(("ModelPatchLoader", "QwenBridgeControlNetLoader"), STOCK_LOADERS["ModelPatchLoader"])
 _CLIP_OUTPUT, _VAE_OUTPUT = 1, 2  # of Load Checkpoint, and of QwenBridge Loader
 
 LookUp = Callable[[str, str], ModelFile]  # from a model folder and a name in it
@@ -78,6 +80,8 @@ def decide(nodes: Any, node_type: Callable[[str], NodeType], look_up: LookUp, se
         for node_id, verdict in verdicts.items()
         if verdict.stand_in
     }
+    for node_id in stand_ins.keys() & {key for key in loaders if nodes[key]["class_type"] in _CONTROL_LOADERS}:
+        stand_ins |= judge.control_stand_ins(node_id)
     return Decision(nodes | stand_ins if stand_ins else nodes, verdicts)
 
 
@@ -108,7 +112,12 @@ class _Judge:
             return stays(f"{file.name} is {file.architecture.title}, not a {loader.role}.", is_warning=False)
         if TORCH_MARK in title_of(node).lower():
             return stays(f"its title has {TORCH_MARK}.", is_warning=False)._replace(file=file)
-        judges = {"diffusion model": self._model, "text encoder": self._encoder, "VAE": self._vae}
+        judges = {
+            "diffusion model": self._model,
+            "text encoder": self._encoder,
+            "VAE": self._vae,
+            "ControlNet": self._controlnet,
+        }
         verdict = judges[loader.role](node_id, file, file.architecture)
         options = loader.torch_options if verdict.stand_in else ()
         unused = [name for name in options if inputs.get(name, False) not in ("default", False)]
@@ -169,6 +178,46 @@ class _Judge:
             return verdict
         return self._moves_with_vae(node_id, families, "QwenBridgeVaeLoader", vae_name=file.name)
 
+    def _controlnet(self, node_id: str, file: ModelFile, control: Any) -> Verdict:
+        """Our loader serves either engine, so it takes over as soon as one model on MLX needs it."""
+        users = {use.node for use in self.graph.follow(node_id, ("MODEL_PATCH",), CONTROL_NODES)}
+        steered = (key for key, uses in self._model_uses.items() if any(use.node in users for use in uses))
+        if not any(self.graph.type_of(key) not in STOCK_LOADERS or self.verdict(key).stand_in for key in steered):
+            return stays("the model that it steers does.", is_warning=False)
+        return Verdict("", {"class_type": "QwenBridgeControlNetLoader", "inputs": {"name": file.name}})
+
+    def control_stand_ins(self, loader: str) -> ApiGraph:
+        """Our node for the stock ones, where only a newer ComfyUI's know the ControlNet, and only from their loader."""
+        control: Any = self._controls[loader].architecture
+        users = () if control.family.control.stock_patch else self.graph.follow(loader, ("MODEL_PATCH",), CONTROL_NODES)
+        return {
+            key: self.graph.nodes[key]
+            | {
+                "class_type": "QwenBridgeControlNet",
+                "inputs": {
+                    name.removeprefix("control_"): value for name, value in self.graph.nodes[key]["inputs"].items()
+                },
+            }
+            for key, _ in users
+            if self.graph.type_of(key) in CONTROL_NODES
+        }
+
+    @cached_property
+    def _controls(self) -> dict[str, ModelFile]:
+        """The file of each loader of a model patch."""
+        return self._files_of(_CONTROL_LOADERS)
+
+    @cached_property
+    def _nodes_that_steer(self) -> set[str]:
+        """Those whose every model patch is a ControlNet that runs on MLX, from a loader that is not kept on torch."""
+        verdicts: dict[bool, set[str]] = {True: set(), False: set()}
+        for key, file in self._controls.items():
+            runs = (
+                isinstance(file.architecture, ControlNet) and TORCH_MARK not in title_of(self.graph.nodes[key]).lower()
+            )
+            verdicts[runs] |= {use.node for use in self.graph.follow(key, ("MODEL_PATCH",), CONTROL_NODES)}
+        return {key for key in verdicts[True] - verdicts[False] if self.graph.type_of(key) in CONTROL_NODES}
+
     def _kept_for_video(self, node_id: str, vae: Vae) -> Verdict | None:
         """Our loaders' VAE would take a video's frames for a batch, so it must be known to get none."""
         if not vae.has_frames or (user := other_user(self.graph, node_id, self._models_of(vae))) is None:
@@ -208,7 +257,10 @@ class _Judge:
     @cached_property
     def _models(self) -> dict[str, ModelFile]:
         """The file of each loader of a diffusion model."""
-        loaders = {node_id: _MODEL_LOADERS.get(self.graph.type_of(node_id)) for node_id in self.graph.nodes}
+        return self._files_of(_MODEL_LOADERS)
+
+    def _files_of(self, kinds: dict[str, Loader]) -> dict[str, ModelFile]:
+        loaders = {node_id: kinds.get(self.graph.type_of(node_id)) for node_id in self.graph.nodes}
         return {node_id: self._file(node_id, loader) for node_id, loader in loaders.items() if loader}
 
     @cached_property
@@ -238,7 +290,8 @@ class _Judge:
 
     def _is_refused(self, node_id: str) -> bool:
         refusal = REFUSED_NODES.get(self.graph.type_of(node_id))
-        return refusal is not None and refusal.applies(self.graph.nodes[node_id]["inputs"])
+        applies = refusal is not None and refusal.applies(self.graph.nodes[node_id]["inputs"])
+        return applies and node_id not in self._nodes_that_steer
 
     def _rgb_reader(self, vae: str) -> str | None:
         """A node that takes the VAE, or a picture that it decoded, and fails on alpha."""

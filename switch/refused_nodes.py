@@ -30,11 +30,13 @@ def _takes_references(family: Family) -> bool:
 
 _PATCHES_INSIDE_THE_MODEL = (
     "AnimaLLLiteApply", "HyperTile", "HypernetworkLoader", "NAGuidance",
-    "PatchModelAddDownscale", "PerturbedAttentionGuidance", "QwenImage21FunControlNetApply",
-    "QwenImageDiffsynthControlnet", "SUPIRApply", "ScaleROPE", "SelfAttentionGuidance", "SkipLayerGuidanceDiT",
+    "PatchModelAddDownscale", "PerturbedAttentionGuidance",
+    "SUPIRApply", "ScaleROPE", "SelfAttentionGuidance", "SkipLayerGuidanceDiT",
     "SkipLayerGuidanceDiTSimple", "SkipLayerGuidanceSD3", "TomePatchModel", "USOStyleReference",
-    "WanInfiniteTalkToVideo", "ZImageFunControlnet",
+    "WanInfiniteTalkToVideo",
 )  # fmt: skip
+# These are refused unless their model_patch is a ControlNet that runs on MLX. Some call their image control_image.
+CONTROL_NODES = ("QwenImage21FunControlNetApply", "QwenImageDiffsynthControlnet", "ZImageFunControlnet")
 _NEED_TORCH_LAYERS = ("LoraLoaderBypass", "LoraLoaderBypassModelOnly", "TorchCompileModel", "TrainLoraNode")
 _SAVE_WEIGHTS = ("CLIPSave", "CheckpointSave", "ImageOnlyCheckpointSave", "LoraSave", "ModelSave")
 # A merge reads the weights of its second input, and adds them to the first as patches.
@@ -54,6 +56,7 @@ _CONDITIONING = (
 
 REFUSED_NODES: dict[str, Refusal] = {
     **dict.fromkeys((*_PATCHES_INSIDE_THE_MODEL, *_NEED_TORCH_LAYERS, *_SAVE_WEIGHTS, "SetClipHooks"), Refusal()),
+    **dict.fromkeys(CONTROL_NODES, Refusal()),
     **dict.fromkeys(_MODEL_MERGES, Refusal(inputs=("model2",))),
     **dict.fromkeys(_CLIP_MERGES, Refusal(inputs=("clip2",))),
     **dict.fromkeys(_CONDITIONING, Refusal(by_conditioning=True)),

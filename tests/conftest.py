@@ -97,7 +97,7 @@ def reads(monkeypatch):
 @pytest.fixture(scope="session")
 def models():
     """ComfyUI's `models` folder, for this process and for `server`."""
-    for folder in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "LLM"):
+    for folder in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "model_patches", "LLM"):
         (BASE / "models" / folder).mkdir(parents=True, exist_ok=True)
     return BASE / "models"
 
@@ -108,6 +108,14 @@ def files(models):
     from support.files import write_files
 
     return write_files(models)
+
+
+@pytest.fixture(scope="session")
+def steered(models, files):
+    """Tiny ControlNets in `models`, and by family the files of the models that they fit."""
+    from support.control import write_all
+
+    return write_all(models)
 
 
 @pytest.fixture(scope="session")

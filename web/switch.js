@@ -7,7 +7,7 @@ import { recordEdit } from "./tabs.js";
 const TITLE = "Run stock loaders on MLX";
 const TORCH_MARK = "[torch]"; // in a loader's title, which workflows keep in every format
 export const MODEL_LOADERS = ["UNETLoader", "CheckpointLoaderSimple", "UnetLoaderGGUF", "UnetLoaderGGUFAdvanced"];
-export const STOCK_LOADERS = [...MODEL_LOADERS, "CLIPLoader", "CLIPLoaderGGUF", "VAELoader"];
+export const STOCK_LOADERS = [...MODEL_LOADERS, "CLIPLoader", "CLIPLoaderGGUF", "VAELoader", "ModelPatchLoader"];
 
 // By the server's names. The dialog lists the last first.
 const SETTINGS = {

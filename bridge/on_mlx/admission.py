@@ -7,14 +7,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 from ...checkpoints.memory import Plan, gigabytes, sampler_bytes, vision_bytes, waiting_bytes, working_bytes
-from ...checkpoints.memory_plan import Job, Patched, Work
+from ...checkpoints.memory_plan import Job, Patched, Work, room_to_keep
 from ...errors import QwenBridgeError
 from ...notices import notify, warn
 from .. import machine, memory
 from ..family import Bridge, Cond, Footprint, Options
+from ..nag import nag_settings
+from .control import ControlWeights, RunControl
 from .patcher import MlxPatcher
 
 _BROWNIAN = re.compile("dpmpp.*sde")
+# Further arrays of the model's width for each token. A ControlNet holds its states, a skip, the stack's input and one
+# block's keys and values. Guidance joins queries, keys and values anew, has two results, and blends them in float32.
+_CONTROL_ARRAYS, _GUIDANCE_ARRAYS = 5, 14
+_HINT_COPIES = 4
 
 
 class Arrangement(NamedTuple):
@@ -24,6 +30,12 @@ class Arrangement(NamedTuple):
     work: Work
     overrides: Options  # of the run's `transformer_options`
     together: int = 1  # how many passes go through each block before the next is read
+    controls: tuple[tuple[ControlWeights, Plan], ...] = ()  # what they need is part of `work`
+
+    def bytes_a_step(self, job: Job) -> int:
+        """That are read from the disk. `job` is the denoiser's."""
+        on_disk = [(job, self.plan), *((each.job, plan) for each, plan in self.controls if not each.held_by_torch)]
+        return sum(each.bytes_a_step(plan) for each, plan in on_disk)
 
 
 @dataclass(eq=False)
@@ -39,6 +51,7 @@ class Run:
     joins_prompts: bool = False  # of different lengths, into one forward
     is_second: bool = False  # the guider's own model is another
     falls_back: bool = False  # to bfloat16, from a precision that `auto` chose for speed
+    controls: list[RunControl] = field(default_factory=list)
     arrangement: Arrangement = field(init=False)
     mlx_limit: int = field(init=False)
 
@@ -60,6 +73,15 @@ class Run:
         """As it is arranged."""
         return self.job.need(self.arrangement.plan, self.arrangement.work)
 
+    @property
+    def control_weights(self) -> list[ControlWeights]:
+        """Two nodes may apply the same."""
+        return list(dict.fromkeys(control.weights for control in self.controls))
+
+    @property
+    def patchers(self) -> list[MlxPatcher]:
+        return [self.patcher, *(each.patcher for each in self.control_weights)]
+
     def note(self, cond: Cond) -> None:
         """A node such as Perp-Neg brings a conditioning that the guider lacks. It counts once it is asked for."""
         if not any(_is_same(cond, known) for known in (*self.conds, *self.idle_conds)):
@@ -78,42 +100,58 @@ class Run:
 
     def footprint(self, overrides: Options) -> Footprint:
         variants = [variant for cond in self.conds for variant in _variants(cond, self.shape[0])]
-        options = {**self.options, **overrides}
-        return self.bridge.footprint(self.job.checkpoint.architecture, variants, self.target, options)
+        denoiser, options = self.job.checkpoint.architecture, {**self.options, **overrides}
+        own = self.bridge.footprint(denoiser, variants, self.target, options)
+        controls = (control.weights.job.checkpoint.architecture for control in self.controls)
+        share = sum(control.depth / denoiser.depth for control in controls if control.reads_the_prompt)
+        return own._replace(cached_values=math.ceil(own.cached_values * (1 + share)))
 
     def work(self, plan: Plan, overrides: Options, together: int = 1) -> Work:
         checkpoint, batch = self.job.checkpoint, self.shape[0]
         denoiser, target, footprint = checkpoint.architecture, self.target, self.footprint(overrides)
         longest = target + max(map(sum, map(self.bridge.tokens, self.conds)), default=0)
         inputs = math.prod(self.shape[1:]) + max(map(_values, self.conds), default=0)
-        passing = working_bytes(
-            denoiser, plan, footprint.tokens, inputs, has_branches=self.job.patched.branch_values > 0
+        is_guided = bool(nag_settings(self.options))
+        negative = is_guided * max((self.bridge.tokens(cond)[0] for cond in self.conds), default=0)
+        longest, row = longest + negative, denoiser.width * plan.activation_size
+        passing = is_guided * _GUIDANCE_ARRAYS * longest * row + working_bytes(
+            denoiser, plan, footprint.tokens + negative, inputs * (1 + is_guided), self.job.patched.branch_values > 0
         )
         if footprint.patches:
             passing = max(passing, vision_bytes(checkpoint, plan, footprint.patches))
         # A model may keep one hidden state of each picture for that step's other passes.
         cached = (footprint.cached_values + batch * target * denoiser.width) * plan.activation_size
         waiting = (together - 1) * waiting_bytes(denoiser, plan, longest, inputs)
-        return Work(passing, cached + waiting + self.sampler_bytes())
+        steering = together * len(self.controls) * _CONTROL_ARRAYS * longest * row
+        hints = sum(_HINT_COPIES * control.hints.nbytes for control in self.controls)
+        return Work(passing, cached + waiting + steering + hints + self.sampler_bytes())
 
     def least_need(self, plan: Plan | None = None) -> int:
         plan = plan or self.plan
-        return min(self.job.least_need(plan, self.work(plan, each)) for each in ({}, self.bridge.without_cache()))
+        own = min(self.job.least_need(plan, self.work(plan, each)) for each in ({}, self.bridge.without_cache()))
+        return own + sum(each.need(each.smallest(plan)) for each in self.control_weights)
 
     def arranged(self, budget: int) -> Arrangement | None:
         """Reading blocks again costs less than computing a prefix again, so the model's cache is the last to go."""
         for overrides in ({}, self.bridge.without_cache()):
             if (alone := self._fitting(budget, overrides, 1)) is None:
                 continue
-            passes = len(self.conds) * self.shape[0] if self.job.bytes_a_step(alone.plan) else 1
+            passes = len(self.conds) * self.shape[0] if alone.bytes_a_step(self.job) else 1
             groups = (math.ceil(passes / 2**halvings) for halvings in range((passes - 1).bit_length()))
             return next(filter(None, (self._fitting(budget, overrides, together) for together in groups)), alone)
         return None
 
     def _fitting(self, budget: int, overrides: Options, together: int) -> Arrangement | None:
-        work = self.work(self.plan, overrides, together)
+        """ControlNets keep their blocks first. Each model that streams needs buffers, so it is best that one does."""
+        work, controls = self.work(self.plan, overrides, together), []
+        least = {each: each.need(each.smallest(self.plan)) for each in self.control_weights}
+        spare = room_to_keep(budget) - self.job.least_need(self.plan, work) - sum(least.values()) if least else 0
+        for weights, its_least in least.items():
+            controls.append((weights, its_plan := weights.fitting(self.plan, its_least + spare)))
+            spare -= weights.need(its_plan) - its_least
+            work = work._replace(lasting=work.lasting + weights.need(its_plan))
         plan = self.job.fitting(self.plan, work, budget)
-        return None if plan is None else Arrangement(plan, work, overrides, together)
+        return None if plan is None else Arrangement(plan, work, overrides, together, tuple(controls))
 
 
 def admit(runs: Sequence[Run]) -> None:
@@ -135,9 +173,12 @@ def admit(runs: Sequence[Run]) -> None:
         if run in fallen:
             notify("This job is too large for float16, so it runs in bfloat16.")
         run.patcher.follow(arrangement.plan)
+        for weights, plan in arrangement.controls:
+            weights.patcher.follow(plan)
         cached_values = run.footprint(arrangement.overrides).cached_values
         run.patcher.module.forget_results_over(cached_values * arrangement.plan.activation_size)
-    memory.make_room(sum(run.need for run in runs), *(run.patcher.model for run in runs))
+    in_use = (patcher.model for run in runs for patcher in run.patchers)
+    memory.make_room(sum(run.need for run in runs), *in_use)
     for run in under_way:
         if run.patcher.module.engine_model is None:  # ComfyUI loads a model only before its first step
             run.patcher.module.load(run.patcher.engine_patches())
@@ -151,7 +192,7 @@ def _fall_back_if_better(run: Run, runs: Sequence[Run]) -> bool:
 
     def sacrifices(each: Run) -> tuple[int, ...]:
         found = each.arranged(room)
-        return (True,) if found is None else (False, bool(found.overrides), each.job.bytes_a_step(found.plan))
+        return (True,) if found is None else (False, bool(found.overrides), found.bytes_a_step(each.job))
 
     as_it_is = sacrifices(run)
     run.falls_back = bool(as_it_is[0]) or as_it_is > sacrifices(replace(run, falls_back=True))
@@ -197,6 +238,10 @@ def _remedy(run: Run, room: int) -> str:
                 f"A DoRA, LoHa, diff or merge makes {len(dense)} of its tensors anew, such as {min(dense)}, and those "
                 "cannot be streamed. Use a plain LoRA or LoKr, or a model file with the change merged in."
             )
+    if any(each.held_by_torch for each in run.control_weights):
+        streamed = [replace(each, weights=replace(each.weights, held_by_torch=False)) for each in run.controls]
+        if replace(run, controls=streamed).least_need() <= room:
+            return "Load Model Patch holds the whole ControlNet. With QwenBridge ControlNet Loader, it fits."
     if _BROWNIAN.search(run.sampler) and replace(run, sampler="").least_need() <= room:
         return "With a sampler that is no DPM++ SDE one, such as euler, it fits."
     batch, family = run.shape[0], run.bridge.family

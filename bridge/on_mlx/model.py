@@ -1,8 +1,9 @@
 """An MLX denoiser as ComfyUI's MODEL. Only the forward pass is MLX; all around it stays ComfyUI's."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -15,10 +16,12 @@ from ... import host
 from ...checkpoints.architecture import other_names_of
 from ...checkpoints.memory import Plan
 from ...checkpoints.memory_plan import Job
-from ...engine.step import Floats, Step
+from ...engine.step import Floats, Guidance, Step
 from ...errors import refuse
 from ..family import Bridge, Options, Origin
 from ..guard import add_guard, refuse_non_finite
+from .control import RunControl, control_patches
+from .guidance import NEGATIVE
 from .module import MlxModule
 from .options import hooks_for, mention_unknown
 from .patcher import MlxPatcher
@@ -105,17 +108,37 @@ class MlxDenoiser(MlxModule):
     ) -> Iterator[Step[Any]]:
         """One for each picture of the batch."""
         hooks, next_sigma = hooks_for(self.bridge, options), _next_sigma(options)
-        batches = [_pictures(batch) for batch in conds.get("ref_latents") or ()]
         sigmas = _floats(timesteps) / np.float32(self.bridge.timestep_scale)
-        for index, (latent, sigma, text) in enumerate(
-            zip(_pictures(x), sigmas.tolist(), _floats(context), strict=True)
-        ):
-            own, length = own_conds(conds, index)
-            references = tuple(batch[index] for batch in batches)
-            step = self.bridge.step(Step(latent, sigma, text[:length], references, next_sigma, hooks), own, options)
+        controls, negative = self._controls(x, options), options.get(NEGATIVE)
+        for index, (latent, sigma) in enumerate(zip(_pictures(x), sigmas.tolist(), strict=True)):
+            blank = Step(latent, sigma, np.empty(0, np.float32), next_sigma=next_sigma, hooks=hooks)
+            step = self._with_prompt(blank, context, conds, index, options)
+            if negative is not None:
+                texts = negative.conds["c_crossattn"]
+                other = self._with_prompt(blank, texts, negative.conds, index % len(texts), options)
+                step = replace(step, guidance=Guidance(other, *negative.settings))
+            acting = (each.at(sigma, index % self.run.shape[0]) for each in controls)
+            step = replace(step, controls=tuple(filter(None, acting)))
             for hook in hooks:
                 step = hook.before_step(step)
             yield step
+
+    def _with_prompt(
+        self, step: Step[Floats], texts: torch.Tensor, conds: Mapping[str, Any], index: int, options: Options
+    ) -> Step[Any]:
+        own, length = own_conds(conds, index)
+        references = tuple(_pictures(batch[index : index + 1])[0] for batch in conds.get("ref_latents") or ())
+        step = replace(step, text=_floats(texts[index, :length]), references=references)
+        return self.bridge.step(step, own, options)
+
+    def _controls(self, x: torch.Tensor, options: Options) -> list[RunControl]:
+        """Those that the run was admitted with. Their hints have the size of its whole picture."""
+        controls: list[RunControl] = self.run.controls if self.run else []
+        if len(control_patches(self.bridge, options)) != len(controls):
+            refuse("A ControlNet that is added or removed while sampling")
+        if controls and x.shape[-2:] != tuple(self.run.shape[-2:]):
+            refuse("A ControlNet with prompt areas or context windows", "Use masks")
+        return controls
 
 
 def _floats(tensor: torch.Tensor) -> Floats:

@@ -9,11 +9,12 @@ from ...engine.step import Hook
 from ...errors import USE_TORCH, refuse
 from ...notices import warn
 from ..family import Bridge, Options
+from .guidance import NEGATIVE
 
 # By what users know them as.
 REFUSED = {"rope_options": "ScaleROPE", "optimized_attention_override": "A replacement for attention"}
 # Read by the bridge, which follows or refuses what they hold. A family's bridge may read more.
-READ = {"patches", "patches_replace", "wrappers"}
+READ = {"patches", "patches_replace", "wrappers", NEGATIVE}
 # For the sampler and for wrappers, which run outside the model and so work on either engine.
 AROUND_THE_MODEL = {
     "callbacks", "cond_or_uncond", "context_window", "easycache", "multigpu_thread_device", "sample_sigmas", "sigmas",

@@ -8,6 +8,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
+from ... import host
 from ...checkpoints.memory import Plan
 from ...errors import USE_TORCH, QwenBridgeError, refuse
 from ..lora.checks import CheckedPatches
@@ -33,6 +34,13 @@ class MlxPatcher(CheckedPatches, ModelPatcher):
         targets = {key: self.module.parts.get(key, key) for key in patches}
         added = set(super().add_patches({targets[key]: patches[key] for key in patches}, *strengths, **named_strengths))
         return [key for key in patches if targets[key] in added]
+
+    def model_patches_models(self) -> list[ModelPatcher]:
+        """What ComfyUI loads along with this model: a run's ControlNets on MLX, and never their torch models."""
+        patched = (patch.function for patch in host.block_patches(self.model_options["transformer_options"]))
+        on_torch = [getattr(patch, "model_patch", None) for patch in patched]
+        others = [model for model in super().model_patches_models() if model not in on_torch]
+        return others + self.module.run.patchers[1:] if self.module.run else others
 
     def model_size(self) -> int:
         return max(self.module.job_with(self.engine_patches()).weight_bytes(self.module.plan), self.loaded_size())

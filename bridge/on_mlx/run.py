@@ -17,6 +17,8 @@ from .. import memory
 from ..family import Bridge, Cond
 from ..guard import attached_origin, sampler_name
 from .admission import Run, admit
+from .control import controls_for
+from .guidance import guiding
 from .options import hooks_for
 from .patcher import MlxPatcher
 from .sharing import may_join
@@ -44,7 +46,8 @@ def run_on_mlx(
     try:
         _begin(Run(guider.model_patcher, used, noise.shape, options, idle, sampler_name(sampler), joins))
         start = perf_counter()
-        result = executor(noise, latent, sampler, *args, **named)
+        with guiding(guider, _runs[-1].bridge):
+            result = executor(noise, latent, sampler, *args, **named)
     finally:
         waits = [(run, end(run)) for run in _runs[::-1]]
     for run, waited in waits:
@@ -99,7 +102,7 @@ def end(run: Run) -> float:
     """Returns the seconds for which it has waited for the disk."""
     _runs.remove(run)
     run.patcher.module.run = None
-    return memory.end_run(run.patcher.module)
+    return sum(memory.end_run(patcher.module) for patcher in run.patchers)
 
 
 def _begin(run: Run) -> None:
@@ -115,6 +118,7 @@ def _begin(run: Run) -> None:
         warn(f"Select Model Device does not move a model on MLX. To run it on {patcher.load_device}, {USE_TORCH}.")
 
     denoiser.mentioned_options.clear()
+    run.controls = list(controls_for(patcher, options, run.shape[0], run.size))
     admit([*_runs, run])
     _runs.append(run)
     denoiser.run = run
@@ -131,7 +135,10 @@ def _conds_by_use(guider: CFGGuider) -> tuple[list[Cond], list[Cond]]:
 def _mention_wait(run: Run, waited: float, seconds: float, beside: int) -> None:
     """`beside` is what the sampler's other models took."""
     plan, work, *_ = run.arrangement
-    if not plan.streamed:
+    for weights, its_plan in run.arrangement.controls:
+        held = "copied from torch's memory block by block" if weights.held_by_torch else None
+        notify(f"ControlNet: {held or memory.kept_and_streamed(weights.job, its_plan)}.")
+    if not run.arrangement.bytes_a_step(run.job) and not plan.streamed:
         return
     said = (
         f"{memory.kept_and_streamed(run.job, plan)}. "

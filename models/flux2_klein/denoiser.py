@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ...engine.guidance import guided
 from ...engine.layers import (
     ALL_TOKENS,
     Attention,
@@ -127,15 +128,17 @@ class Model(Denoiser):
 
         The KV variant isolates its references, so their keys and values depend on neither prompt, seed nor step.
         """
-        latent, text, references = step.latent, step.text, step.references
+        latent, references, lengths = step.latent, step.references, list(map(len, step.prompts))
         past: Sequence[KeysValues | None] = [None] * (len(self.double_blocks) + len(self.single_blocks))
         if step.isolates_references and references:
             past = self.memo.get("reference keys", references, lambda: self._reference_keys(references), lasting=True)
             references = ()
-        attentions = [attention_with_past(each, self.runtime) for each in past]
+        attentions = [guided(attention_with_past(each, self.runtime), step.guidance, lengths) for each in past]
         sizes = tuple(each.shape[1:] for each in (latent, *references))
-        rope = self.memo.get("rope", (len(text), sizes), lambda: self._rope(len(text), sizes))
-        text_states = self.memo.get("text", text, lambda: self.txt_in(self.runtime.array(text)))
+        rope = self.memo.get("rope", (*lengths, sizes), lambda: self._rope(lengths, sizes))
+        text_states = self.memo.get(
+            "text", step.prompts, lambda: self.txt_in(self.runtime.array(np.concatenate(step.prompts)))
+        )
         reference_states = self.memo.get("references", references, lambda: [self._embed(each) for each in references])
         time = silu(self.time_in(float(np.float32(step.sigma) * 1000)))
         modulations = {name: _modulation(layer(time), 6) for name, layer in self.double_modulation.items()}
@@ -146,7 +149,7 @@ class Model(Denoiser):
             return block(xs, modulations, rope, attentions[place.number])
 
         def single(block: SingleBlock, x: mx.array, place: Place) -> mx.array:
-            queries = slice(len(text), len(text) + len(target)) if place.is_last else ALL_TOKENS
+            queries = slice(sum(lengths), sum(lengths) + len(target)) if place.is_last else ALL_TOKENS
             return block(x, modulation, rope, attentions[len(self.double_blocks) + place.number], queries)
 
         def through_double_blocks() -> Pass[mx.array]:  # a function, so that no name holds an earlier state
@@ -161,7 +164,7 @@ class Model(Denoiser):
         return self.img_in(self.runtime.array(latent).flatten(1).T)
 
     def _reference_keys(self, references: Sequence[Floats]) -> list[KeysValues]:
-        rope = self._rope(0, ((0, 0), *(each.shape[1:] for each in references)))
+        rope = self._rope([], ((0, 0), *(each.shape[1:] for each in references)))
         time = silu(self.time_in(0))
         modulations = {"img": _modulation(self.double_modulation["img"](time), 6)}
         modulation = _modulation(self.single_modulation(time), 3)
@@ -181,9 +184,9 @@ class Model(Denoiser):
         )
         return [*record, *singles]
 
-    def _rope(self, text_length: int, sizes: Sequence[Sequence[int]]) -> Rope:
-        """Text counts along the fourth axis. `sizes` are the target's, then each reference's."""
-        positions: list[NDArray[np.int64]] = [np.arange(text_length)[:, None] * np.array([0, 0, 0, 1])]
+    def _rope(self, lengths: Sequence[int], sizes: Sequence[Sequence[int]]) -> Rope:
+        """Each text counts along the fourth axis. `sizes` are the target's, then each reference's."""
+        positions: list[NDArray[np.int64]] = [np.arange(length)[:, None] * np.array([0, 0, 0, 1]) for length in lengths]
         for number, (rows, columns) in enumerate(sizes):
             positions.append(np.pad(grid(number * REFERENCE_SPACING, rows, columns), ((0, 0), (0, 1))))
         return axial_rope(np.concatenate(positions), ROPE_AXES, ROPE_THETA)

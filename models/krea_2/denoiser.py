@@ -1,10 +1,12 @@
 """Krea 2: twelve of the encoder's layers are fused into one text, which passes one stack along with the picture."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
+from ...engine.guidance import guided
 from ...engine.layers import (
     ALL_TOKENS,
     Attention,
@@ -102,13 +104,13 @@ class Block(Layers):
         super().__init__(weights)
         self.own_modulation = weights.tensor("mod.lin")
 
-    def __call__(self, xs: Runs, times: Sequence[mx.array], rope: Rope, queries: slice | None = None) -> Runs:
+    def __call__(
+        self, xs: Runs, times: Sequence[mx.array], rope: Rope, attend: Attention, queries: slice | None = None
+    ) -> Runs:
         """`times` has all blocks' modulation for each run. `queries` are the only tokens wanted, in the first run."""
         modulations = [mx.split(time + self.own_modulation, 6) for time in times]
         scales, shifts, gates = ([each[index] for each in modulations] for index in range(3))
-        change = self.attention(
-            self.prenorm.modulated(xs, scales, shifts), self.runtime.attend, rope, queries or ALL_TOKENS
-        )
+        change = self.attention(self.prenorm.modulated(xs, scales, shifts), attend, rope, queries or ALL_TOKENS)
         if queries:
             xs, gates, modulations = [xs[0][queries]], gates[:1], modulations[:1]
         xs = add_gated_runs(xs, gates, change)
@@ -137,20 +139,22 @@ class Model(Denoiser):
         latent, references = step.latent, step.references
         channels, height, width = latent.shape
         grids = tuple((-(-each.shape[1] // PATCH), -(-each.shape[2] // PATCH)) for each in (latent, *references))
-        (rows, columns), length = grids[0], len(step.text)
+        lengths = list(map(len, step.prompts))
+        (rows, columns), length = grids[0], sum(lengths)
+        attend = guided(self.runtime.attend, step.guidance, lengths)
         rope = self.memo.get("rope", (length, grids), lambda: _rope(length, grids))
-        text = self.memo.get("text", step.text, lambda: self._text(step.text))
+        texts = [self.memo.get("text", text, partial(self._text, text)) for text in step.prompts]
         embedded = self.memo.get("references", references, lambda: list(map(self._embed, references)))
         time = self.tmlp(float(np.float32(step.sigma) * 1000))
         is_split = step.clean_references and bool(references)
         times = [self.tproj(gelu_tanh(each))[0] for each in (time, self.tmlp(0))[: 1 + is_split]]
 
         def start() -> Runs:  # a function, so that no name holds an earlier state
-            own = [text, self._embed(latent)]
+            own = [*texts, self._embed(latent)]
             return list(map(mx.concatenate, [own, embedded] if is_split else [own + embedded]))
 
         def through(block: Block, xs: Runs, place: Place) -> Runs:
-            return block(xs, times, rope, slice(length, length + rows * columns) if place.is_last else None)
+            return block(xs, times, rope, attend, slice(length, length + rows * columns) if place.is_last else None)
 
         (x,) = yield from self.blocks.in_turns(start(), through, step.hooks)
         scale, shift = time + self.last_modulation

@@ -12,6 +12,7 @@ from ...bridge.family import Bridge, Cond, Footprint, Options
 from ...engine.step import Floats, Step
 from ...errors import refuse
 from ...notices import warn
+from .control_bridge import QwenImage21ControlBridge
 from .latent_format import QwenImage21Latent
 from .tensors import QwenImage21
 
@@ -39,7 +40,9 @@ class QwenImage21Config(BASE):
 
 class QwenImage21Bridge(Bridge):
     architecture = QwenImage21
+    control = QwenImage21ControlBridge()
     lists_parts = True
+    has_references_in_prompt = True
     options_read = (_CACHE_OPTIONS,)
 
     def model_config(self, architecture: QwenImage21) -> BASE:

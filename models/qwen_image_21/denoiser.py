@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ...engine.guidance import blended
 from ...engine.layers import (
     Attention,
     KeysValues,
@@ -20,6 +21,7 @@ from ...engine.layers import (
     keys_values,
     keys_values_of,
     modulated,
+    recording,
     silu,
     swiglu,
 )
@@ -27,7 +29,7 @@ from ...engine.memo import Memo
 from ...engine.passes import Denoiser, Pass
 from ...engine.rope import Rope, axial_rope, grid
 from ...engine.scaled import Scaled
-from ...engine.step import Floats, Place, Step
+from ...engine.step import Control, Floats, Guidance, Place, Step
 from ...engine.weights import Weights
 from .tensors import ROPE_AXES, ROPE_THETA
 
@@ -44,7 +46,8 @@ class Modulation(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    keys_values: Iterable[KeysValues]  # of each block, computed when asked for
+    # For each block, computed when asked for: its own, and then those of each ControlNet's block that follows it.
+    keys_values: Iterable[list[KeysValues]]
     next_position: int
 
     def computed(self) -> "Prefix":
@@ -87,23 +90,48 @@ class Model(Denoiser):
 
         Unless it is kept, the prefix passes each block just ahead of the target, and needs one block's memory.
         """
-        latent, key = step.latent, (step.slots, step.text, step.references)
-        if step.keeps_prefix:
-            prefix = self.memo.get("prefix", key, lambda: self._prefix(*key).computed(), lasting=True)
-        else:
-            self.memo.forget("prefix")
-            prefix = self._prefix(*key)
+        latent, guidance = step.latent, step.guidance
+        self.memo.forget_on_change("prefix", [(model.serial, strength) for model, _, strength in step.controls])
+        prefix = self._prefix_of(step, step)
         place = (prefix.next_position, *latent.shape[1:])
         rope = self.memo.get("rope", place, lambda: self._rope(_centred_grid(*place)))
         time = silu(self.time_embed(self._rounded_time(step.sigma)))
         modulation = self._modulation(time)
-        pasts = iter(prefix.keys_values)
+        prefixes = iter(prefix.keys_values)
+        pasts: list[KeysValues] = []
+        negatives = None if guidance is None else self._beside(prefix, self._prefix_of(guidance.negative, step))
+
+        def with_next_past() -> Attention:
+            return attention_with_past(pasts.pop(0), self.runtime)
 
         def through(block: Block, x: mx.array, _: Place) -> mx.array:
-            return block(x, modulation, rope, attention_with_past(next(pasts), self.runtime))
+            pasts.extend(next(prefixes))
+            attention = with_next_past()
+            if guidance and negatives:
+                attention = _guided(attention, attention_with_past(next(negatives), self.runtime), guidance)
+            return block(x, modulation, rope, attention)
 
-        x = yield from self.blocks.in_turns(self._embed(latent), through, step.hooks)
+        def through_control(block: Block, states: mx.array) -> mx.array:
+            return block(states, modulation, rope, with_next_past())
+
+        hooks = [
+            model.of_target(self._embed(latent), hint, strength, len(self.blocks), through_control)
+            for model, hint, strength in step.controls
+        ]
+        x = yield from self.blocks.in_turns(self._embed(latent), through, [*step.hooks, *hooks])
         return self.proj_out(modulated(x, self.norm_out(time)[0])).T.reshape(latent.shape)
+
+    def _prefix_of(self, prompt: Step[Floats], step: Step[Floats]) -> Prefix:
+        key = prompt.slots, prompt.text, prompt.references
+        if step.keeps_prefix:
+            return self.memo.get("prefix", key, lambda: self._prefix(*key, step.controls).computed(), lasting=True)
+        self.memo.forget("prefix")
+        return self._prefix(*key, step.controls)
+
+    def _beside(self, positive: Prefix, negative: Prefix) -> Iterator[KeysValues]:
+        """The target lies after the positive. The negative's keys are turned to be as far from it as from their own."""
+        turn = self._rope(np.array([[positive.next_position - negative.next_position, 0, 0]]))
+        return ((turn(k), v) for (k, v), *_ in negative.keys_values)
 
     def _rounded_time(self, sigma: float) -> float:
         """The authors round to the type of activations before dividing by 1000, and again after."""
@@ -122,7 +150,9 @@ class Model(Denoiser):
     def _rope(self, positions: NDArray[np.int64]) -> Rope:
         return axial_rope(positions, ROPE_AXES, ROPE_THETA)
 
-    def _prefix(self, slots: Sequence[int], text: Floats, references: Sequence[Floats]) -> Prefix:
+    def _prefix(
+        self, slots: Sequence[int], text: Floats, references: Sequence[Floats], controls: Sequence[Control]
+    ) -> Prefix:
         normed = mx.fast.rms_norm(mx.array(text), 1 + self.text_norm.astype(mx.float32), EPS)
         text_states = self.text_out(gelu_tanh(self.text_in(normed.astype(self.runtime.dtype))))
 
@@ -141,17 +171,32 @@ class Model(Denoiser):
 
         x, rope = mx.concatenate([states for states, _ in runs]), self._rope(np.concatenate(positions))
         attention = self._block_causal([(len(states), causal) for states, causal in runs])
-        return Prefix(self._keys_values(x, rope, attention), position)
+        return Prefix(self._keys_values(x, rope, attention, controls), position)
 
-    def _keys_values(self, x: mx.array, rope: Rope, attention: Attention) -> Iterator[KeysValues]:
+    def _keys_values(
+        self, x: mx.array, rope: Rope, attention: Attention, controls: Sequence[Control]
+    ) -> Iterator[list[KeysValues]]:
         modulation = self._modulation(silu(self.time_embed(0)))
-        return keys_values_of(
+        of_controls: list[KeysValues] = []
+
+        def through_control(block: Block, states: mx.array) -> mx.array:
+            return block(states, modulation, rope, recording(of_controls, attention))
+
+        def with_those_of_controls(own: KeysValues) -> list[KeysValues]:
+            together = [own, *of_controls]
+            of_controls.clear()
+            self.runtime.evaluate(together)
+            return together
+
+        owns = keys_values_of(
             self.blocks,
             x,
             lambda block, x, attention, _: block(x, modulation, rope, attention),
             lambda block, x: keys_values(*block.project(x, modulation, rope)[1:]),
             attention,
+            [model.of_prefix(x, strength, len(self.blocks), through_control) for model, _, strength in controls],
         )
+        return map(with_those_of_controls, owns)
 
     def _block_causal(self, runs: Sequence[tuple[int, bool]]) -> Attention:
         """Each run attends to all before it and to itself. One call a run stands in for a T x T mask."""
@@ -164,6 +209,10 @@ class Model(Denoiser):
             return mx.concatenate(out)
 
         return attention
+
+
+def _guided(towards: Attention, away: Attention, guidance: Guidance) -> Attention:
+    return lambda q, k, v: blended(towards(q, k, v), away(q, k, v), guidance)
 
 
 def _centred_grid(position: int, rows: int, columns: int) -> NDArray[np.int64]:

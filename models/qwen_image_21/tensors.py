@@ -22,6 +22,15 @@ ROPE_AXES = (16, 56, 56)
 ROPE_THETA = 10000.0
 
 
+def block_shapes(width: int, mlp_width: int) -> dict[str, Shape]:
+    return (
+        {f"attn.{name}.weight": (width, width) for name in ("to_q", "to_k", "to_v", "to_out.0")}
+        | norms(HEAD_WIDTH, "attn.norm_q", "attn.norm_k")
+        | linear("img_mlp.gate_up", 2 * mlp_width, width)
+        | linear("img_mlp.out", width, mlp_width)
+    )
+
+
 @dataclass(frozen=True)
 class QwenImage21(Denoiser):
     width: int = 4096
@@ -47,12 +56,6 @@ class QwenImage21(Denoiser):
 
     def shapes(self) -> dict[str, Shape]:
         width, channels = self.width, self.family.latent_channels
-        block = (
-            {f"attn.{name}.weight": (width, width) for name in ("to_q", "to_k", "to_v", "to_out.0")}
-            | norms(HEAD_WIDTH, "attn.norm_q", "attn.norm_k")
-            | linear("img_mlp.gate_up", 2 * self.mlp_width, width)
-            | linear("img_mlp.out", width, self.mlp_width)
-        )
         return (
             linear("img_in", width, channels)
             | norms(self.text_width, "txt_in.text_norm")
@@ -61,7 +64,7 @@ class QwenImage21(Denoiser):
             | linear("time_text_embed.timestep_embedder.linear_1", width, TIME_FEATURES)
             | linear("time_text_embed.timestep_embedder.linear_2", width, width)
             | linear("modulation.1", 4 * width, width)
-            | stack("transformer_blocks", self.depth, block)
+            | stack("transformer_blocks", self.depth, block_shapes(width, self.mlp_width))
             | linear("norm_out.linear", width, width)
             | linear("proj_out", channels, width)
         )

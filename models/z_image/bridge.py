@@ -9,11 +9,13 @@ from comfy.text_encoders import z_image
 from ...bridge.family import Bridge
 from ...checkpoints.architecture import HEAD_WIDTH
 from ...families import Z_IMAGE
+from .control_bridge import ZImageControlBridge
 from .tensors import PATCH, ROPE_AXES, ROPE_THETA, TOKEN_MULTIPLE, ZImage
 
 
 class ZImageBridge(Bridge):
     architecture = ZImage
+    control = ZImageControlBridge()
     text_width_key = "cap_feat_dim"
     refused_extras: ClassVar = {"reference_latents_text_embeds": "Z-Image Omni conditioning"}
 

@@ -1,10 +1,14 @@
 """Z-Image: caption and picture are refined apart, then pass one stack of blocks together."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 
+from ...engine.guidance import guided
 from ...engine.layers import (
     ALL_TOKENS,
+    Attention,
     TimeEmbedding,
     add_gated,
     attended,
@@ -37,7 +41,14 @@ class Block:
         self.norm_scales = [weights.tensor(f"{name}.weight") for name in names]
         self.modulation = weights.linear("adaLN_modulation.0") if "adaLN_modulation.0.weight" in weights else None
 
-    def __call__(self, x: mx.array, rope: Rope, time: mx.array | None = None, queries: slice = ALL_TOKENS) -> mx.array:
+    def __call__(
+        self,
+        x: mx.array,
+        rope: Rope,
+        time: mx.array | None = None,
+        queries: slice = ALL_TOKENS,
+        attention: Attention | None = None,
+    ) -> mx.array:
         scales = self.norm_scales
         if self.modulation is not None and time is not None:
             # Folded into the norms' weights, modulation costs no pass over the sequence.
@@ -46,7 +57,8 @@ class Block:
             scales = [weight * factor for weight, factor in zip(scales, factors, strict=True)]
 
         q, k, v = self.qkv.split(for_linears(mx.fast.rms_norm(x, scales[0], EPS), self.runtime), 3)
-        mixed = attended(self.runtime.attend, rope[queries](self.q_norm(q[queries])), rope(self.k_norm(k)), v)
+        q_heads, k_heads = rope[queries](self.q_norm(q[queries])), rope(self.k_norm(k))
+        mixed = attended(attention or self.runtime.attend, q_heads, k_heads, v)
         x = add_gated(x[queries], scales[1], Scaled(self.out.scaled(mixed).normed(None, EPS)))
         normed = for_linears(mx.fast.rms_norm(x, scales[2], EPS), self.runtime)
         hidden = swiglu(self.w1.scaled(normed), self.w3.scaled(normed), self.runtime)
@@ -70,50 +82,61 @@ class Model(Denoiser):
 
     def forward(self, step: Step[Floats]) -> Pass[mx.array]:
         """The velocity, [16, H, W] as the latent is."""
-        latent, sigma, text = step.latent, step.sigma, step.text
+        latent, sigma = step.latent, step.sigma
         channels, height, width = latent.shape
         rows, columns = -(-height // PATCH), -(-width // PATCH)
-        caption = self.memo.get("caption", text, lambda: self._caption(text))
-        start, end = len(caption), len(caption) + rows * columns
-        rope = self.memo.get("rope", (start, rows, columns), lambda: self._rope(start, rows, columns))
+        captions = [self.memo.get("caption", text, partial(self._caption, text)) for text in step.prompts]
+        lengths = list(map(len, captions))
+        start, end = sum(lengths), sum(lengths) + rows * columns
+        rope = self.memo.get("rope", (*lengths, rows, columns), lambda: self._rope(lengths, rows, columns))
         time = self.t_embedder(float((1 - np.float32(sigma)) * 1000))
+        steerings = [model.begin(hint, strength, rope[start:], time) for model, hint, strength in step.controls]
 
         # Positive and negative share the refined picture. The caption's length moves all its tokens alike, which
         # rotary attention cannot see, unless there are pad tokens: those stay at position 0.
-        key = (latent, start if rows * columns % TOKEN_MULTIPLE else 0)
+        key = (latent, lengths[-1] if rows * columns % TOKEN_MULTIPLE else 0)
         refined = yield from self.noise_refiner.shared(
             self.memo,
             sigma,
             key,
             lambda: self._embed(latent),
             lambda block, x, _: block(x, rope[start:], time),
-            step.hooks,
+            [*step.hooks, *(each.of_refiner(self._embed(latent)) for each in steerings)],
         )
+        attention = guided(self.runtime.attend, step.guidance, lengths)
 
         def through(block: Block, x: mx.array, place: Place) -> mx.array:
-            return block(x, rope, time, slice(start, end) if place.is_last else ALL_TOKENS)
+            return block(x, rope, time, slice(start, end) if place.is_last else ALL_TOKENS, attention)
 
-        x = yield from self.layers.in_turns(mx.concatenate([caption, refined]), through, step.hooks)
+        hooks = [*step.hooks, *(each.of_layers(refined, len(self.layers), start) for each in steerings)]
+        x = yield from self.layers.in_turns(mx.concatenate([*captions, refined]), through, hooks)
         x = self.final_linear(modulated(x, self.final_modulation(silu(time))[0]))
         patches = x.reshape(rows, columns, PATCH, PATCH, channels).transpose(4, 0, 2, 1, 3)
         return -patches.reshape(channels, rows * PATCH, columns * PATCH)[:, :height, :width]
 
     def _caption(self, text: Floats) -> mx.array:
         x = _filled(self.cap_embedder(self.cap_norm(self.runtime.array(text))), self.cap_pad_token)
-        rope = self._rope(len(x), 0, 0)
+        rope = self._rope([len(x)], 0, 0)
         return self.context_refiner.run(x, lambda block, x, _: block(x, rope))
 
     def _embed(self, latent: Floats) -> mx.array:
-        channels, height, width = latent.shape
+        _, height, width = latent.shape
         even = np.pad(latent, ((0, 0), (0, -height % PATCH), (0, -width % PATCH)), mode="wrap")
-        patches = self.runtime.array(even).reshape(channels, -1, PATCH, even.shape[2] // PATCH, PATCH)
-        return _filled(self.x_embedder(patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)), self.x_pad_token)
+        return _filled(self.x_embedder(patches_of(self.runtime.array(even))), self.x_pad_token)
 
-    def _rope(self, caption_length: int, rows: int, columns: int) -> Rope:
-        caption = np.arange(1, caption_length + 1)[:, None] * np.array([1, 0, 0])
+    def _rope(self, lengths: list[int], rows: int, columns: int) -> Rope:
+        """The last caption counts from 1, and the picture follows it. A negative one ends at the same place."""
+        after = lengths[-1] + 1
+        captions = [np.arange(after - length, after)[:, None] * np.array([1, 0, 0]) for length in lengths]
         pads = np.zeros((-(rows * columns) % TOKEN_MULTIPLE, 3))
-        positions = np.concatenate([caption, grid(caption_length + 1, rows, columns), pads])
+        positions = np.concatenate([*captions, grid(after, rows, columns), pads])
         return axial_rope(positions, ROPE_AXES, ROPE_THETA)
+
+
+def patches_of(x: mx.array) -> mx.array:
+    """[C, H, W] with even sides to [T, values]."""
+    patches = x.reshape(len(x), -1, PATCH, x.shape[2] // PATCH, PATCH)
+    return patches.transpose(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)
 
 
 def _filled(x: mx.array, pad_token: mx.array) -> mx.array:

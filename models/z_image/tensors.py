@@ -15,6 +15,19 @@ ROPE_THETA = 256.0
 TOKEN_MULTIPLE = 32  # caption and picture are each filled up to a multiple with learned pad tokens
 
 
+def block_shapes(width: int, mlp_width: int, modulation_width: int) -> dict[str, Shape]:
+    return (
+        linear("attention.qkv", 3 * width, width)
+        | linear("attention.out", width, width)
+        | norms(HEAD_WIDTH, "attention.q_norm", "attention.k_norm")
+        | linear("feed_forward.w1", mlp_width, width)
+        | linear("feed_forward.w2", width, mlp_width)
+        | linear("feed_forward.w3", mlp_width, width)
+        | norms(width, "attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
+        | (linear("adaLN_modulation.0", 4 * width, modulation_width, bias=True) if modulation_width else {})
+    )
+
+
 @dataclass(frozen=True)
 class ZImage(Denoiser):
     width: int = 3840
@@ -63,16 +76,7 @@ class ZImage(Denoiser):
         )
 
     def shapes(self) -> dict[str, Shape]:
-        block = (
-            linear("attention.qkv", 3 * self.width, self.width)
-            | linear("attention.out", self.width, self.width)
-            | norms(HEAD_WIDTH, "attention.q_norm", "attention.k_norm")
-            | linear("feed_forward.w1", self.mlp_width, self.width)
-            | linear("feed_forward.w2", self.width, self.mlp_width)
-            | linear("feed_forward.w3", self.mlp_width, self.width)
-            | norms(self.width, "attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
-        )
-        modulated = block | linear("adaLN_modulation.0", 4 * self.width, self.modulation_width, bias=True)
+        block, modulated = (block_shapes(self.width, self.mlp_width, each) for each in (0, self.modulation_width))
         return (
             {"x_pad_token": (1, self.width), "cap_pad_token": (1, self.width)}
             | linear("x_embedder", self.width, PATCH_VALUES, bias=True)

@@ -1,5 +1,6 @@
 """Tiny models with enough blocks to keep some and stream others, and jobs for them."""
 
+import gc
 import json
 import re
 import shutil
@@ -8,12 +9,15 @@ from dataclasses import replace
 from pathlib import PurePath
 
 import comfy.model_management
+import mlx.core as mx
 import node_helpers
 import pytest
 import torch
 
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.bridge import machine
+from qwenbridge.bridge.on_mlx.admission import Run
+from qwenbridge.checkpoints.memory_plan import Job
 from support import calls, gguf_files, quantised, tiny
 from support.files import FILES
 
@@ -78,6 +82,26 @@ def least_budget(run):
         run()
     figure, unit = re.search(r"needs about ([\d.]+) ([MG])B", str(refusal.value)).groups()
     return round((float(figure) + 0.05) * {"M": 1e6, "G": 1e9}[unit])
+
+
+def share_of_budget(run, budget):
+    """MLX's peak over what the budget leaves beside the sampler's own tensors."""
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    outside, count = [0], Run.sampler_bytes
+    limit, before = mx.set_cache_limit(0), mx.get_active_memory()
+    with budget_of(budget), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "sampler_bytes", lambda own: outside.append(count(own)) or outside[-1])
+        mx.reset_peak_memory()
+        try:
+            run()
+        finally:
+            mx.set_cache_limit(limit)
+    return (mx.get_peak_memory() - before) / (budget - outside[-1])
+
+
+def stream_all(monkeypatch):
+    monkeypatch.setattr(Job, "plans", lambda job, plan: [job.all_streamed(plan)])
 
 
 def with_references(family, prompts, count=1, side=32, batch=1):

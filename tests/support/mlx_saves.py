@@ -60,7 +60,7 @@ def save(module, folder, bits):
     ModelSaver._save_weights(str(folder.parent), bits, module, folder.name)
 
 
-def _filled(module, model, mapping):
+def filled(module, model, mapping):
     from mflux.models.common.weights.mapping.weight_mapper import WeightMapper
 
     module.update(WeightMapper.apply_mapping(arrays(model.state_dict()), mapping, 36, 36), strict=False)
@@ -90,7 +90,7 @@ def mflux_parts(files, denoiser, encoder):
     decoder = theirs["text_encoder"].model
     if files.family == "krea_2":
         return {
-            "transformer": _filled(
+            "transformer": filled(
                 transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping_diffusers()
             ),
             "text_encoder": _loaded(Krea2TextEncoder(**sizes), decoder.language_model),
@@ -99,11 +99,11 @@ def mflux_parts(files, denoiser, encoder):
     if files.family == "flux3_klein":
         pruned = Qwen3TextEncoder(**sizes | {"num_hidden_layers": 32, "rope_theta": 5e6})
         return {
-            "transformer": _filled(
+            "transformer": filled(
                 transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping()
             ),
             "text_encoder": _loaded(pruned, decoder.language_model),
-            "vae": _filled(Flux2VAE(), theirs["vae"], mapping.get_vae_mapping()),
+            "vae": filled(Flux2VAE(), theirs["vae"], mapping.get_vae_mapping()),
         }
     encoder_class, vae_class = {
         "z_image": (TextEncoder, VAE),
@@ -111,11 +111,11 @@ def mflux_parts(files, denoiser, encoder):
         "qwen_image_21": (Qwen21TextEncoder, Qwen21VAE),
     }[files.family]
     return {
-        "transformer": _filled(
+        "transformer": filled(
             transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping()
         ),
-        "text_encoder": _filled(encoder_class(**sizes), theirs["text_encoder"], mapping.get_text_encoder_mapping()),
-        "vae": _filled(vae_class(), theirs["vae"], mapping.get_vae_mapping()),
+        "text_encoder": filled(encoder_class(**sizes), theirs["text_encoder"], mapping.get_text_encoder_mapping()),
+        "vae": filled(vae_class(), theirs["vae"], mapping.get_vae_mapping()),
     }
 
 
@@ -124,7 +124,7 @@ def mflux_wan_vae(vae):
     from mflux.models.krea2.weights.krea2_weight_mapping import Krea2WeightMapping
     from mflux.models.qwen.model.qwen_vae.qwen_vae import QwenVAE
 
-    return _filled(QwenVAE(), vae, Krea2WeightMapping.get_vae_mapping())
+    return filled(QwenVAE(), vae, Krea2WeightMapping.get_vae_mapping())
 
 
 def mflux_editing_encoder(encoder, tensors):

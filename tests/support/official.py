@@ -4,14 +4,12 @@ import io
 import json
 import math
 import re
-from dataclasses import replace
 from importlib.resources import files
 
 import comfy.ops
 import numpy as np
 import sentencepiece
 import torch
-from comfy.ldm.lumina.controlnet import ZImage_Control
 from comfy.ldm.pixeldit.pid import PidNet
 from comfy.text_encoders.gemma4 import Gemma4_E4B
 from comfy.text_encoders.llama import Gemma2_2B
@@ -19,7 +17,7 @@ from PIL import Image
 from spandrel.architectures.Compact import Compact
 
 from qwenbridge.families import FAMILIES
-from support import loras, quantised, tiny
+from support import control, loras, quantised, tiny
 from support.sparse import shapes_of, zero_file
 from support.tiny_flux_vae import write_flux_vae
 from support.tiny_wan_vae import write_wan_vae
@@ -43,9 +41,7 @@ FOLDERS = {
     "UpscaleModelLoader": "models/upscale_models",
     "LoadImage": "input",
 }
-# Core builds Z-Image and its ControlNet at the released width only.
-WIDE_Z_IMAGE = replace(tiny.Z_IMAGE, width=3840, mlp_width=10240, time_width=1024)
-WIDE_Z_IMAGE_NAME = "z_image_wide.safetensors"
+STEERED_Z_IMAGE = "z_image_30_blocks.safetensors"
 SEEDED_VALUES = 2**17  # about so many of each tensor in a sparse file
 _NO_WEIGHTS = {"dtype": torch.bfloat16, "device": "meta", "operations": comfy.ops.disable_weight_init}
 
@@ -129,11 +125,6 @@ def _write_gemma_2(path):
     )
 
 
-def _write_controlnet(path):
-    smallest = ZImage_Control(n_control_layers=3, additional_in_dim=17, refiner_control=True, **_NO_WEIGHTS)
-    sparse_file(shapes_of(smallest), path)
-
-
 def _write_upscaler(path):
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -148,7 +139,7 @@ def _write_picture(path):
 
 # The first pattern that a file's path matches says how to write it.
 WRITERS = {
-    WIDE_Z_IMAGE_NAME: lambda path: sparse_file(WIDE_Z_IMAGE.shapes(), path),
+    STEERED_Z_IMAGE: lambda path: tiny.save(tiny.weights(control.MODELS["z_image"]), path),
     "pid_*": lambda path: sparse_file(shapes_of(PidNet(**_NO_WEIGHTS)), path),
     "diffusion_models/*": _write_denoiser,
     "checkpoints/*": _write_denoiser,
@@ -161,7 +152,7 @@ WRITERS = {
     "vae/*": lambda path: write_flux_vae(FAMILIES["flux2_klein"], path),
     "loras/krea2*": lambda path: tiny.save(loras.lora(loras.matrices(tiny.KREA_2, within="attn")), path),
     "loras/*": lambda path: tiny.save(loras.lora(loras.matrices(tiny.Z_IMAGE, within="attention")), path),
-    "model_patches/*": _write_controlnet,
+    "model_patches/*": lambda path: tiny.save(control.weights("z_6"), path),
     "upscale_models/*": _write_upscaler,
     "input/*": _write_picture,
 }

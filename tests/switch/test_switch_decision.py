@@ -17,6 +17,7 @@ from qwenbridge.switch.graph import NodeType
 from qwenbridge.switch.refused_nodes import REFUSED_NODES
 from qwenbridge.switch.settings import Settings
 from support import tiny
+from support.control import CONTROLS
 from support.files import ksample
 from support.graph import Graph
 
@@ -31,6 +32,8 @@ ARCHITECTURES = {
     "ae": FluxVae(16),
     "sd vae": FluxVae(4),
     "rgba vae": QwenImage21Vae(),
+    "z control": CONTROLS["z_6"],
+    "qwen control": CONTROLS["qwen"],
 }
 FILES = {name: ModelFile(name, architecture) for name, architecture in ARCHITECTURES.items()} | {
     "flux1": ModelFile("flux1", problem="flux1 is a FLUX.1 model.", is_foreign=True),
@@ -221,6 +224,39 @@ def test_each_model_is_judged_apart_through_loras_and_pipes(decided, graph):
     decision = decided(graph)
     assert decision.moved == [free.id, encoder.id]
     assert f"QwenImageDiffsynthControlnet (node {controlled[0]}) cannot reach" in decision.verdicts[bound.id].text
+
+
+@pytest.mark.parametrize(
+    ("name", "title", "moves"), [("z control", "", True), ("z control", "[torch]", False), ("flux1", "", False)]
+)
+def test_a_model_moves_with_a_controlnet_that_runs_on_mlx(decided, graph, name, title, moves):
+    model, patch = unet(graph), graph.add("ModelPatchLoader", name=name)
+    graph.workflow[patch.id]["_meta"] = {"title": title}
+    through = graph.add("ComfySwitchNode", switch=True, on_true=patch[0])[0]
+    node = graph.add("ZImageFunControlnet", model=model[0], model_patch=through)
+    sampled(graph, node[0])
+    decision = decided(graph)
+    assert decision.moved == [model.id, patch.id] * moves
+    assert decision.graph[node.id] == graph.workflow[node.id]
+
+
+def test_a_controlnet_stays_with_a_model_that_stays(decided, graph):
+    patch = graph.add("ModelPatchLoader", name="z control")
+    model = graph.add("SkipLayerGuidanceDiT", model=unet(graph)[0])[0]
+    sampled(graph, graph.add("ZImageFunControlnet", model=model, model_patch=patch[0])[0])
+    assert decided(graph).verdicts[patch.id][:3] == ("Stays on torch: the model that it steers does.", None, False)
+
+
+@pytest.mark.parametrize(
+    ("node_type", "image"),
+    [("QwenImageDiffsynthControlnet", "image"), ("QwenImage21FunControlNetApply", "control_image")],
+)
+def test_a_newer_comfyuis_node_for_qwen_image_21s_controlnet_becomes_ours(decided, graph, node_type, image):
+    inputs = {"model": unet(graph, "qwen")[0], "model_patch": graph.add("ModelPatchLoader", name="qwen control")[0]}
+    inputs, edges = inputs | {"strength": 0.5, "end_percent": 0.8}, graph.add("LoadImage")[0]
+    node = graph.add(node_type, **inputs, **{image: edges})
+    sampled(graph, node[0])
+    assert decided(graph).graph[node.id] == {"class_type": "QwenBridgeControlNet", "inputs": inputs | {"image": edges}}
 
 
 def test_a_second_pass_with_controlnet_does_not_hold_back_the_first(decided, graph):

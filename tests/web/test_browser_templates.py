@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from comfy_server import PACK_FOLDER, REPOSITORY, ComfyServer
 from PIL import Image
-from playwright.sync_api import expect
 
 from support import official
 from support.browser import open_canvas
@@ -56,7 +55,7 @@ def server(tmp_path_factory):
     """One of its own, so that the official file names and the memory of the full-size models go when it does."""
     base = tmp_path_factory.mktemp("templates")
     named = set().union(*(official.named_files(official.read(name)) for name in NAMES))
-    official.write_stand_ins({*named, f"models/diffusion_models/{official.WIDE_Z_IMAGE_NAME}"}, base)
+    official.write_stand_ins({*named, f"models/diffusion_models/{official.STEERED_Z_IMAGE}"}, base)
     # Under a second name, no denoiser's result can come from the cache of the run before.
     (base / "models" / "diffusion_models" / BY_HAND).mkdir()
     for folder in ("diffusion_models", "checkpoints"):
@@ -93,7 +92,11 @@ def wired_by_hand(prompt, replaced):
         "quantize": "none",
         "precision": "float32",
     }
+    patches = {number for number in replaced if prompt[number]["class_type"] == "ModelPatchLoader"}
+    replaced = replaced - patches
     wired = {number: deepcopy(node) for number, node in prompt.items() if number not in replaced}
+    for number in patches:
+        wired[number]["class_type"] = "QwenBridgeControlNetLoader"
     for link in (value for node in wired.values() for value in node["inputs"].values()):
         if isinstance(link, list) and link and link[0] in replaced:
             link[:] = BY_HAND, LOADERS[prompt[link[0]]["class_type"]][1][link[1]]
@@ -124,7 +127,9 @@ def run_and_compare(canvas, moved, app_mode=False):
     ran = switched["prompt"][2]
     assert {number for number, node in sent.items() if ran[number]["class_type"] != node["class_type"]} == moved
     for number in moved:
-        assert "Engine: mlx" in "\n".join(switched["outputs"][number]["text"])
+        assert ("the model's engine" if "name" in sent[number]["inputs"] else "Engine: mlx") in "\n".join(
+            switched["outputs"][number]["text"]
+        )
 
     by_hand = finished(server, server.submit(wired_by_hand(sent, moved)))
     actual, expected = pictures(server, switched), pictures(server, by_hand)
@@ -163,11 +168,9 @@ def test_a_template_gives_the_hand_wired_picture_and_stays_stock(canvas, name):
     assert_reopens_as(canvas, history, sent)
 
 
-def test_the_controlnet_template_keeps_its_model_on_torch_and_says_so(canvas):
-    canvas.server.post("/free", {"free_memory": True})  # or PiD's full-size model may still be there beside this one
-    sent = open_template(canvas, CONTROLNET, unet_name=official.WIDE_Z_IMAGE_NAME, steps=1)
-    (model,) = (number for number, node in sent.items() if node["class_type"] == "UNETLoader")
-    history = run_and_compare(canvas, set(our_loaders(sent)) - {model})
-    canvas.enter(model)
-    expect(canvas.shown("p").filter(has_text="Stays on torch")).to_contain_text("QwenImageDiffsynthControlnet")
+def test_the_controlnet_template_runs_on_mlx(canvas):
+    sent = open_template(canvas, CONTROLNET, unet_name=official.STEERED_Z_IMAGE)
+    (patch,) = (number for number, node in sent.items() if node["class_type"] == "ModelPatchLoader")
+    history = run_and_compare(canvas, {*our_loaders(sent), patch})
     assert_reopens_as(canvas, history, sent)
+    assert "It has 6 blocks" in "\n".join(history["outputs"][patch]["text"])

@@ -28,6 +28,7 @@ FAMILY_BY_FILE = {
     "flux3": "flux3_klein",
 }
 LORA = "tiny/canvas_{}_lora.safetensors"
+CONTROLNETS = {"z_image": "z_6.safetensors", "qwen_image_21": "qwen.safetensors"}
 # So little work that a CPU is done at once.
 QUICK = {
     "width": 64,
@@ -44,7 +45,7 @@ def read(path):
 
 
 @pytest.fixture(scope="module")
-def canvas(server, models, files):
+def canvas(server, models, files, steered):
     pixels = np.random.default_rng(0).integers(256, size=(64, 64, 4), dtype=np.uint8)
     Image.fromarray(pixels).save(server.base / "input" / PICTURE)
     for family in ("z_image", "krea_2"):
@@ -55,14 +56,16 @@ def canvas(server, models, files):
         assert opened.script_errors == []
 
 
-def run_with_tiny_files(canvas, files):
+def run_with_tiny_files(canvas, files, steered):
     """Run what is on the canvas, and check that its last node gave its result."""
     nodes = canvas.prompt()
     model = next((node["inputs"]["model_name"] for node in nodes.values() if "model_name" in node["inputs"]), "")
     for start, family in FAMILY_BY_FILE.items():
         if model.startswith(start):
             engine = "mlx" if FAMILIES[family].hand_over else "torch"
-            canvas.set(**files[family].loader_inputs(engine), **QUICK, lora_name=LORA.format(family))
+            chosen = (steered if any("ControlNet" in node["class_type"] for node in nodes.values()) else files)[family]
+            add_ons = {"lora_name": LORA.format(family), "name": CONTROLNETS.get(family)}
+            canvas.set(**chosen.loader_inputs(engine), **QUICK, **add_ons)
     last = max(nodes, key=int)
     result = canvas.run()[last]
     if nodes[last]["class_type"] == "SaveImage":
@@ -107,11 +110,11 @@ def test_templates_lists_every_workflow_and_the_first_is_a_demo_that_runs_untouc
 
 
 @pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow.name)
-def test_a_dropped_workflow_is_its_definition_runs_and_stays_tidy(canvas, server, files, workflow):
+def test_a_dropped_workflow_is_its_definition_runs_and_stays_tidy(canvas, server, files, steered, workflow):
     canvas.look("classic")
     canvas.drop(FOLDER / f"{workflow.name}.json")
     assert canvas.prompt() == api_format(workflow, server.get("/object_info"))
-    run_with_tiny_files(canvas, files)
+    run_with_tiny_files(canvas, files, steered)
     expect(canvas.shown("p").first).to_be_visible()
     # The Images node shows each of its inputs but the CLIP and the VAE: the pictures and the layout.
     images = (node for node in workflow.ids if node.type == "QwenBridgeImages")
@@ -158,7 +161,7 @@ def test_missing_models_can_be_downloaded_from_the_canvas(canvas):
     expect(panel.get_by_text("Download", exact=True)).to_have_count(3)
 
 
-def test_the_workflows_of_every_release_still_load_and_run(canvas, server, files, tmp_path):
+def test_the_workflows_of_every_release_still_load_and_run(canvas, server, files, steered, tmp_path):
     schemas = server.get("/object_info")
     # What ships has been loaded and run above. The first is loaded and run regardless, to prove this test.
     loaded = [read(FOLDER / f"{each.name}.json") for each in WORKFLOWS]
@@ -177,4 +180,4 @@ def test_the_workflows_of_every_release_still_load_and_run(canvas, server, files
         assert all(node["inputs"].items() <= now[number]["inputs"].items() for number, node in release["api"].items())
         if now not in have_run or path == frozen[0]:
             have_run.append(now)
-            run_with_tiny_files(canvas, files)
+            run_with_tiny_files(canvas, files, steered)

@@ -36,6 +36,7 @@ class Group(NamedTuple):
 GROUPS = {
     "flops": Group("counted FLOPs of whole real-size pictures, at budgets of 11.5 and 27 GB", needs_mflux=True),
     "traffic": Group("counted bytes that a real-size step moves outside products and attention", needs_mflux=True),
+    "guidance": Group("FLOPs of a step with a negative prompt or a ControlNet"),
     "routes": Group("seconds for a quantised product, fused and after dequantising"),
     "steps": Group("seconds a step, against mflux", needs_mflux=True),
     "core": Group("seconds a step, against ComfyUI with each of its attentions", only_in_full=True),

@@ -36,7 +36,7 @@ class Model:
     edits: bool = True  # whether it takes references
     several: str = ""  # what to know about an edit with several references
     adds_margin: bool = False  # to a single reference, which the result then has too
-    lora: str = ""  # an official one, without which it reads no references
+    add_on: str = ""  # the official LoRA or ControlNet that a task needs
 
     def loader(self) -> Node:
         names = dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
@@ -46,7 +46,7 @@ class Model:
         return Node("EmptyLatentImage", width=self.side, height=self.side)
 
     def workflow(self, task: str, symbol: str, advice: str, *columns: list[Node], note_from: int = 0) -> Workflow:
-        downloads = [DOWNLOADS[name] for name in (*self.files, self.lora) if name in DOWNLOADS]
+        downloads = [DOWNLOADS[name] for name in (*self.files, self.add_on) if name in DOWNLOADS]
         files = ", ".join("[{name}]({url}) in models/{directory}".format(**each) for each in downloads)
         note = _note(advice, files and f"Files: {files}. {self.remark}".strip())
         return self._with_easycache(Workflow(self.title, task, symbol, note, columns, note_from))
@@ -193,7 +193,7 @@ def remove_background(model: Model) -> Workflow:
 
 def style_reference(model: Model) -> Workflow:
     loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
-    patched = Node("QwenBridgeLora", model=loader[0], lora_name=model.lora)
+    patched = Node("QwenBridgeLora", model=loader[0], lora_name=model.add_on)
     inputs = {"images.image_1": picture[0], "width": model.side, "height": model.side}
     images = Node("QwenBridgeImages", inputs, clip=loader[1], vae=loader[2])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt="A fox asleep in a greenhouse.", references=images[0])
@@ -204,6 +204,30 @@ def style_reference(model: Model) -> Workflow:
     )
     columns = [loader, picture], [images], [patched, text], [sampler], _saving(sampler, loader)
     return model.workflow("style reference", "style", advice, *columns)
+
+
+def canny(model: Model) -> Workflow:
+    loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
+    scaled = Node("ImageScaleToTotalPixels", image=picture[0], upscale_method="lanczos", resolution_steps=32)
+    edges = Node("Canny", image=scaled[0], low_threshold=0.1, high_threshold=0.32)
+    size = Node("GetImageSize", image=scaled[0])
+    canvas = Node("EmptyLatentImage", width=size[0], height=size[1])
+    patch = Node("QwenBridgeControlNetLoader", name=model.add_on)
+    steered = Node("QwenBridgeControlNet", model=loader[0], model_patch=patch[0], vae=loader[2], image=edges[0])
+    text = Node("QwenBridgeEncode", clip=loader[1], prompt="A porcelain doll in a meadow, soft morning light.")
+    sampler = _sampler(steered[0], text, canvas[0])
+    advice = (
+        "Load a picture, describe a new one, and press Run: it follows the picture's edges. "
+        "Less strength, or higher thresholds in Canny, leave the model more freedom."
+    )
+    columns = (
+        [loader, picture],
+        [scaled, edges, size, patch],
+        [steered, text],
+        [canvas, sampler],
+        _saving(sampler, loader),
+    )
+    return model.workflow("Canny ControlNet", "edges", advice, *columns)
 
 
 def layout(model: Model) -> Workflow:
@@ -287,10 +311,12 @@ def all_workflows() -> list[Workflow]:
         inspect(),
         *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN, KREA, FLUX3)),
         *map(edit, (HIDREAM_FULL, KLEIN, QWEN, FLUX3)),
-        style_reference(replace(KREA, lora="krea2_style_reference.safetensors")),
+        style_reference(replace(KREA, add_on="krea2_style_reference.safetensors")),
         layout(HIDREAM_FULL),
         remove_background(QWEN),
         *map(inpaint, (Z_IMAGE, KLEIN, QWEN)),
+        canny(replace(Z_IMAGE, add_on="Z-Image-Turbo-Fun-Controlnet-Union.safetensors")),
+        canny(replace(QWEN, add_on="qwen_image_2.1_fun_controlnet_union_int8_convrot.safetensors")),
         lora(Z_IMAGE),
         enhance(Z_IMAGE),
     ]

@@ -1,10 +1,12 @@
 """The official files that the workflows use, at the addresses that ComfyUI's own templates give."""
 
+_Z_CONTROL = "Z-Image-Turbo-Fun-Controlnet-Union"
 
-def _download(repository: str, path: str, owner: str = "Comfy-Org") -> tuple[str, dict[str, str]]:
-    *_, directory, name = path.split("/")
+
+def _download(repository: str, path: str, owner: str = "Comfy-Org", directory: str = "") -> tuple[str, dict[str, str]]:
+    *folders, name = path.split("/")
     url = f"https://huggingface.co/{owner}/{repository}/resolve/main/{path}"
-    return name, {"name": name, "url": url, "directory": directory}
+    return name, {"name": name, "url": url, "directory": directory or folders[-1]}
 
 
 DOWNLOADS = dict(
@@ -19,6 +21,8 @@ DOWNLOADS = dict(
         _download("Qwen-Image-2.1", "diffusion_models/qwen_image_2.1_int8_convrot.safetensors"),
         _download("Qwen-Image-2.1", "text_encoders/qwen3vl_8b_int8_convrot.safetensors"),
         _download("Qwen-Image-2.1", "vae/qwen_image_2.1_vae_bf16.safetensors"),
+        _download("Qwen-Image-2.1", "model_patches/qwen_image_2.1_fun_controlnet_union_int8_convrot.safetensors"),
+        _download(_Z_CONTROL, f"{_Z_CONTROL}.safetensors", owner="alibaba-pai", directory="model_patches"),
         _download("Krea-2", "diffusion_models/krea2_turbo_fp8_scaled.safetensors"),
         _download("Krea-2", "text_encoders/qwen3vl_4b_fp8_scaled.safetensors"),
         _download("Krea-2", "vae/qwen_image_vae.safetensors"),

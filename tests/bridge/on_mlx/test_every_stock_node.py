@@ -13,8 +13,8 @@ from comfy.patcher_extension import WrappersMP
 from qwenbridge import QwenBridgeError, notices
 from qwenbridge.bridge.on_mlx import options as mlx_options
 from qwenbridge.errors import USE_TORCH
-from qwenbridge.families import FAMILIES
-from qwenbridge.switch.refused_nodes import REFUSED_NODES
+from qwenbridge.families import FAMILIES, NAG_NODE
+from qwenbridge.switch.refused_nodes import CONTROL_NODES, REFUSED_NODES
 from support import calls, loras, tiny
 from support.compare import relative_error
 from support.option_keys import keys_in, option_keys
@@ -107,7 +107,9 @@ def test_the_list_is_that_of_a_running_server(server):
     assert served == set(TAKE_A_MODEL)
 
 
-@pytest.mark.parametrize("node_type", TAKE_A_MODEL)
+@pytest.mark.parametrize(
+    "node_type", sorted({*TAKE_A_MODEL} - {*CONTROL_NODES, NAG_NODE})
+)  # those have their own tests
 def test_a_node_works_as_on_torch_or_is_refused_as_the_switch_expects(bench, unpatched, node_type):
     with notices.collect() as given:
         results = {family: attempt(bench(family), node_type) for family in FAMILIES}

@@ -27,7 +27,7 @@ from qwenbridge.engine.adapters import Patch
 from qwenbridge.engine.runtime import Runtime
 from qwenbridge.engine.weights import Weights
 from support import calls, deep, loras
-from support.deep import budget_of, least_budget, with_references
+from support.deep import budget_of, least_budget, share_of_budget, with_references
 from support.stock_nodes import call
 
 
@@ -40,22 +40,6 @@ def deep_files(models, files):
 @pytest.fixture(scope="module")
 def prompts(files):
     return cache(lambda family, words=2: deep.prompts_for(files[family], words))
-
-
-def share_of_budget(run, budget):
-    """MLX's peak over what the budget leaves beside the sampler's own tensors."""
-    management.unload_all_models()
-    gc.collect()
-    outside, count = [0], Run.sampler_bytes
-    limit, before = mx.set_cache_limit(0), mx.get_active_memory()
-    with budget_of(budget), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "sampler_bytes", lambda own: outside.append(count(own)) or outside[-1])
-        mx.reset_peak_memory()
-        try:
-            run()
-        finally:
-            mx.set_cache_limit(limit)
-    return (mx.get_peak_memory() - before) / (budget - outside[-1])
 
 
 JOBS = st.fixed_dictionaries(

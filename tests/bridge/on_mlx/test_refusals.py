@@ -13,7 +13,7 @@ import pytest
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_model_merging import ModelMergeSimple
-from comfy_extras.nodes_model_patch import ZImageFunControlnet
+from comfy_extras.nodes_model_patch import QwenImageBlockWiseControlNet, ZImageFunControlnet
 from comfy_server import JobError
 
 from qwenbridge import QwenBridgeError, notices
@@ -77,13 +77,14 @@ def test_a_merge_of_two_models_on_mlx_is_told_which_one_to_move(z_image):
         ModelMergeSimple().merge(z_image[0], z_image[0].clone(), 0.5)
 
 
-def test_z_images_controlnet_is_refused_by_name(z_image):
+def test_a_controlnet_of_another_kind_is_refused_by_name(z_image):
     model, prompts, vae = z_image
-    control = comfy.ldm.lumina.controlnet.ZImage_Control(operations=comfy.ops.disable_weight_init, device="meta")
+    control = QwenImageBlockWiseControlNet(operations=comfy.ops.manual_cast, device="meta")
+    control.process_input_latent_image = lambda latent: latent
     patch = ModelPatcher(control, torch.device("cpu"), torch.device("cpu"))
     with torch.inference_mode():
         (controlled,) = ZImageFunControlnet().diffsynth_controlnet(model, patch, vae, torch.rand(1, 64, 64, 3), 1)
-    with pytest.raises(QwenBridgeError, match=r"ControlNet \(ZImageControlPatch\) cannot reach"):
+    with pytest.raises(QwenBridgeError, match=r"ControlNet \(DiffSynthCnetPatch\) cannot reach"):
         calls.sample(controlled, prompts)
 
 

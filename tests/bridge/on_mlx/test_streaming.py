@@ -19,11 +19,10 @@ from qwenbridge import FAMILIES, QwenBridgeError, notices
 from qwenbridge.bridge import memory
 from qwenbridge.bridge.on_mlx import run as run_module
 from qwenbridge.checkpoints import source
-from qwenbridge.checkpoints.memory_plan import Job
 from qwenbridge.checkpoints.source import FileTensor
 from qwenbridge.engine import block_store
 from support import calls, deep, loras
-from support.deep import budget_of, least_budget, with_references
+from support.deep import budget_of, least_budget, stream_all, with_references
 from support.stock_nodes import call
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -45,10 +44,6 @@ def no_thread_is_left():
     management.unload_all_models()
     yield
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("qwenbridge")]
-
-
-def stream_all(monkeypatch):
-    monkeypatch.setattr(Job, "plans", lambda job, plan: [job.all_streamed(plan)])
 
 
 def guided(model, prompts, batch=1, **changes):
