@@ -15,7 +15,7 @@ from .control import check_patches
 from .family import Origin, refuse_video
 from .nag import watching_nag
 from .negative import watching_negative
-from .workflow import typed_size
+from .workflow import running_inputs, typed_size
 
 _KEY = "qwenbridge"
 _SIZE_KEY = "qwenbridge.size"
@@ -96,6 +96,7 @@ def _guarded_run(
     _mention_other_size(family, typed_size() or guider.model_patcher.get_attachment(_SIZE_KEY) or size, size)
     if denoise_mask is not None:
         _mention_empty_masks(family, denoise_mask)
+        _mention_one_mask(family, denoise_mask)
 
     # These are the run's own copy of the options, so the model's stay as they are.
     wrappers = own_options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {})
@@ -158,4 +159,14 @@ def _mention_empty_masks(family: Family, masks: torch.Tensor) -> None:
         warn(
             f"The noise mask is empty{which}, so nothing is redrawn. Paint the part to change in the mask "
             f"editor of Load Image, or remove the node that sets the mask.{thin if family.latent_scale > 1 else ''}"
+        )
+
+
+def _mention_one_mask(family: Family, masks: torch.Tensor) -> None:
+    """Whether a stock sampler was given several can no longer be told."""
+    is_shared = masks.ndim == 5 and len(masks) > 1 and bool((masks == masks[0]).all())
+    if is_shared and running_inputs("QwenBridgeSampler") is None:
+        warn(
+            f"All {len(masks)} pictures have the same noise mask. If each was given its own, use QwenBridge Sampler: "
+            f"for {family.title}, a stock sampler takes them for the frames of a video and blends them."
         )

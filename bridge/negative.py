@@ -13,6 +13,7 @@ from ..encoders.prompt import PromptTokenizer
 from ..families import Family
 from ..notices import warn
 from .family import Cond
+from .nag import TITLE
 
 _NOT_READ = (
     "The negative prompt is not read at cfg 1. Empty it, or raise cfg above 1 if the model is not a distilled one."
@@ -35,19 +36,20 @@ def watching_negative(guider: CFGGuider, family: Family) -> Iterator[None]:
     # Such a wrapper, as CFG Override's, may raise cfg at any step. Then only the end of the run tells.
     cfg_may_change = bool(get_all_wrappers(WrappersMP.PREDICT_NOISE, guider.model_options, is_model_options=True))
     reads: list[bool] = []
+    not_read = _NOT_READ + f" For a distilled one, add the node {TITLE}." * family.takes_nag
 
     def watch(executor: WrapperExecutor, model: Any, conds: list[list[Cond] | None], *args: Any) -> Any:
         is_handed = any(cond.get("uuid") in typed for conditioning in conds for cond in conditioning or ())
         reads.append(is_handed or not math.isclose(guider.cfg, 1))
         if reads == [False] and not cfg_may_change:
-            warn(_NOT_READ)
+            warn(not_read)
         return executor(model, conds, *args)
 
     if typed:  # the guider's options are a copy for this run
         add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, __name__, watch, guider.model_options, is_model_options=True)
     yield
     if cfg_may_change and reads and not any(reads):
-        warn(_NOT_READ)
+        warn(not_read)
 
 
 def _is_typed(cond: Cond, family: Family) -> bool:

@@ -12,6 +12,7 @@ from comfy import sd1_clip
 from .. import host
 from ..errors import QwenBridgeError
 from ..families import FAMILIES, IMAGE_PAD_ID, PAD_ID, TURN_START_ID, Family, Template
+from ..notices import warn
 from .prompt import PromptTokenizer
 from .vocabulary import qwen_vocabulary
 
@@ -105,7 +106,10 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
         self._refuse_unreadable(pictures, others, chat)
         if prevent_empty_text:
             text = text or " "
-        if llama_template not in (None, "{}") and (markers := self._leading_markers(text, len(pictures))):
+        if llama_template not in (None, "{}") and (markers := self._leading_markers(text, len(images))):
+            if len(pictures) > len(images):
+                warn("One of the images is a batch. As in ComfyUI, the encoder sees only its first picture.")
+                pictures = [batch[:1] for batch in images]
             llama_template, text = llama_template.replace("{}", markers + "{}"), text.removeprefix(markers)
         family = replace(
             self.family,

@@ -64,7 +64,7 @@ def sample(
         positive,
         negative,
         start,
-        noise_mask=latent.get("noise_mask"),
+        noise_mask=_noise_mask(latent, start),
         callback=latent_preview.prepare_callback(model, steps),
         disable_pbar=not comfy.utils.PROGRESS_BAR_ENABLED,
         seed=seed,
@@ -106,3 +106,9 @@ def _mention_unusual_size(family: Family, width: int, height: int, metadata: Map
     if not any(across * down / 2 <= width * height <= across * down * 2 for across, down in trained):
         across, down = min(trained, key=lambda size: abs(size[0] * height - size[1] * width))
         warn(f"{width} x {height} is far from the sizes that this model was trained on, such as {across} x {down}.")
+
+
+def _noise_mask(latent: Latent, start: torch.Tensor) -> torch.Tensor | None:
+    """Beside a latent with an axis of frames, ComfyUI would take a batch of masks for one video's, and blend them."""
+    mask: torch.Tensor | None = latent.get("noise_mask")
+    return mask.reshape(-1, 1, 1, *mask.shape[-2:]) if mask is not None and mask.ndim < start.ndim == 5 else mask

@@ -89,7 +89,8 @@ def test_an_8_gb_mac_admits_each_official_file_unquantised(monkeypatch, models, 
             with pytest.raises(Admitted):
                 calls.sample(model, prompts, calls.empty_latent(side, side), recipe=recipe, cfg=4)
             ((plan, _, overrides, together),) = admitted
-            assert (plan.quantize, overrides, together) == ("none", {}, 2)
+            # Two of that file's blocks take 1.7 GB, which leaves no room for a second pass to wait.
+            assert (plan.quantize, overrides, together) == ("none", {}, 1 if name == "krea2_raw_bf16" else 2)
     path.unlink()
 
 

@@ -127,3 +127,16 @@ def test_an_encoder_cut_to_the_layers_that_are_read_is_no_shard_and_writes_nothi
     with pytest.raises(QwenBridgeError, match=r"with 32 layers. Krea 2 needs another text encoder"):
         load_text_encoder(path.name, FAMILIES["krea_2"], "mlx")
     path.unlink()
+
+
+def test_of_a_batch_on_one_socket_the_stock_node_shows_the_first(clips):
+    clip, batch = clips("krea_2", "mlx"), torch.rand(2, 32, 32, 3)
+    encode = partial(TextEncodeQwenImageEditPlus.execute, clip, "a cat", None)
+    assert "sees only its first picture" in calls.warned(encode, batch)
+    assert torch.equal(encode(batch)[0][0][0], encode(batch[:1])[0][0][0])
+
+
+@pytest.mark.parametrize("family", ["krea_2", "qwen_image_21"])
+def test_a_raw_prompt_without_a_system_turn_keeps_its_text(clips, family):
+    prompts = calls.encode(clips(family, "mlx"), "<|im_start|>user\na cat<|im_end|>\n<|im_start|>assistant\n", raw=True)
+    assert prompts.positive[0][0].shape[1] == prompts.token_count == 10

@@ -28,12 +28,25 @@ def test_float16_is_right_in_each_format_and_where_the_mlp_passes_its_range(tmp_
     architecture, build = DENOISERS[family]
     # Every product after a norm grows, and SwiGLU's result by the square. That then hides what attention adds.
     after_norm = ("qkv", "v_proj", "to_v", "gate_proj", "up_proj", "gate_up", "w1", "w3", "_mlp.0", "linear1")
+    after_norm += ("wv", "mlp.gate", "mlp.up", "mlp_in")
     tensors = {
         name: tensor * (growth if name.removesuffix(".weight").endswith(after_norm) and "embedder" not in name else 1)
         for name, tensor in tiny.weights(architecture).items()
     }
     quantised.save(tensors, path := tmp_path / "model.safetensors", [chosen])
     exact, half = (step(family, build(open_weights(path, each))) for each in ("float32", "float16"))
+    assert relative_error(half, exact) < 10 * 2**-11
+
+
+def test_krea_2_in_float16_is_right_where_its_modulation_is_large(tmp_path):
+    architecture, build = DENOISERS["krea_2"]
+    growth = {"tproj.1.weight": 300, "wv.weight": 300, "mlp.up.weight": 300}
+    tensors = {
+        name: tensor * next((factor for ending, factor in growth.items() if name.endswith(ending)), 1)
+        for name, tensor in tiny.weights(architecture).items()
+    }
+    path = tiny.save(tensors, tmp_path / "model.safetensors")
+    exact, half = (step("krea_2", build(open_weights(path, each))) for each in ("float32", "float16"))
     assert relative_error(half, exact) < 10 * 2**-11
 
 

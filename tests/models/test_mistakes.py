@@ -16,6 +16,8 @@ from diffusers import WanTransformer3DModel
 from qwenbridge import FAMILIES, QwenBridgeError
 from qwenbridge.encoders.reference_names import check_named_images
 from support import calls
+from support.compare import relative_error
+from support.deep import least_budget, prompts_for, share_of_budget
 from support.sparse import shapes_of, zero_file
 from support.stock_nodes import call
 
@@ -103,6 +105,32 @@ def test_krea_2_says_that_reference_latents_need_a_method(loaded, engine):
     positive = node_helpers.conditioning_set_values(prompts[0], {"reference_latents": [torch.ones(1, 16, 1, 4, 4)]})
     assert "no reference latents without a method" in calls.warned(calls.sample, model, (positive, prompts[1]))
     assert torch.equal(calls.sample(model, (positive, prompts[1])), calls.sample(model, prompts))
+
+
+@pytest.mark.parametrize("method", ["index", "index_timestep_zero"])
+def test_krea_2_follows_the_reference_method_as_core_does(loaded, method):
+    prompts = loaded("krea_2", "mlx")[1]
+    values = {"reference_latents": [torch.ones(1, 16, 1, 8, 8)], "reference_latents_method": method}
+    conds = node_helpers.conditioning_set_values(prompts[0], values), prompts[1]
+    assert relative_error(*(calls.sample(loaded("krea_2", each)[0], conds) for each in ("mlx", "torch"))) < 1e-5
+
+
+@pytest.mark.parametrize("engine", ["mlx", "torch"])
+def test_krea_2_inpaints_each_picture_of_a_batch_under_its_own_mask_or_says_that_it_does_not(loaded, engine):
+    (model, prompts), masks = loaded("krea_2", engine), torch.zeros(2, 32, 32)
+    masks[0, :, :16] = masks[1, :, 16:] = 1
+    (latent,) = call("SetLatentNoiseMask", samples={"samples": torch.ones(2, 16, 1, 4, 4)}, mask=masks)
+    changed = (calls.sample(model, prompts, latent) - 1).abs().amax(dim=(1, 2, 3)) > 1e-4
+    assert changed.tolist() == [[True, True, False, False], [False, False, True, True]]
+    inputs = {"positive": prompts[0], "negative": prompts[1], "latent_image": latent, "steps": 1}
+    with torch.inference_mode():
+        assert "have the same noise mask" in calls.warned(call, "KSampler", model=model, **inputs)
+
+
+def test_krea_2_counts_the_fusion_of_a_long_prompt_beside_a_small_picture(files, loaded):
+    model, prompts = loaded("krea_2", "mlx")[0], prompts_for(files["krea_2"], 1500)
+    run = partial(calls.sample, model, prompts, calls.empty_latent(16, 16), steps=1)
+    assert share_of_budget(run, least_budget(run)) <= 1
 
 
 @torch.inference_mode()

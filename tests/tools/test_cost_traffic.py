@@ -134,10 +134,16 @@ def test_less_is_moved_than_by_mflux(ours, mflux, family, case):
     assert ours(family, case).total() <= traffic.SHARE_OF_MFLUX[family] * theirs
 
 
-@pytest.mark.parametrize(("family", "today"), [("z_image", 0.9), ("flux2_klein", 0.61), ("qwen_image_21", 1.64)])
+@pytest.mark.parametrize(
+    ("family", "today"), [("z_image", 0.9), ("flux2_klein", 0.61), ("qwen_image_21", 1.64), ("flux3_klein", 0.66)]
+)
 def test_float16_gets_no_worse_beside_mflux(ours, mflux, family, today):
     """Two of these miss the benchmark's target. docs/performance.md says why."""
     assert ours(family, "float16").total() <= today * mflux.count(traffic.JOBS[family], "float16").total()
+
+
+def test_a_precision_that_mflux_lacks_is_left_out(mflux):
+    assert mflux.count(jobs.KREA_2, "float16") is None
 
 
 def deeper(job, **changes):

@@ -27,7 +27,7 @@ def run(server, files):
         (family,) = (family.name for family in FAMILIES.values() if family.title == workflow.model)
         name = f"{workflow.name} {pixels.shape}.png"
         Image.fromarray(pixels).save(server.base / "input" / name)
-        values = files[family].loader_inputs("mlx" if family == "qwen_image_21" else "torch") | QUICK | changes
+        values = files[family].loader_inputs("mlx" if FAMILIES[family].hand_over else "torch") | QUICK | changes
         nodes = api_format(workflow, schemas)
         for node in nodes.values():
             own = {"image": name} if node["class_type"] == "LoadImage" else values

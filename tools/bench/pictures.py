@@ -87,6 +87,7 @@ _KLEIN_KV = jobs.KLEIN_9B_KV_EDIT, "flux-2-klein-9b-fp8", "qwen_3_8b_fp8mixed"
 _QWEN_FILES = "qwen_image_2.1_int8_convrot", "qwen3vl_8b_int8_convrot"
 _KREA_FILES = "krea2_turbo_fp8_scaled", "qwen3vl_4b_fp8_scaled"
 _FLUX3 = jobs.FLUX3_KLEIN, "flux3-image-klein-int8-convrot", "qwen3vl_4b_int8_convrot"
+_FLUX3_BF16 = jobs.FLUX3_KLEIN, "flux3-image-klein-bf16", "qwen3vl_4b_fp8_scaled"
 _FLUX3_BASE = jobs.FLUX3_KLEIN_BASE, "flux3-image-klein-base-int8-convrot", "qwen3vl_4b_int8_convrot"
 _NO_MORE = dict.fromkeys(BUDGETS_GB, 0.0)
 # At the smaller budget Qwen-Image 2.1 has no room to keep its work on a reference for the next seed.
@@ -103,5 +104,6 @@ PICTURES = (
     _picture("qwen_turbo_second_seed", "qwen_image_21_turbo", jobs.QWEN_IMAGE_21_EDIT, *_QWEN_FILES, **_QWEN_SEED),
     _picture("krea_2_turbo", "krea_2_turbo", jobs.KREA_2, *_KREA_FILES, savings=_NO_MORE),
     _picture("flux3_klein", "flux3_klein_distilled", *_FLUX3, savings=_NO_MORE),
+    _picture("flux3_klein_bf16", "flux3_klein_distilled", *_FLUX3_BF16, savings=_NO_MORE),
     _picture("flux3_klein_cfg", "flux3_klein_base", *_FLUX3_BASE, savings=_NO_MORE),
 )

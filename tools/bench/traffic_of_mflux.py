@@ -14,7 +14,7 @@ from .jobs import Job
 
 
 def count(job: Job, case: str) -> Counter[str] | None:
-    """None where mflux lacks the family or the format. For int8 it has its own 8-bit weights."""
+    """None where mflux lacks the family, the format or the precision. For int8 it has its own 8-bit weights."""
     if job.family not in peer_mflux.MAPPINGS or case == "fp8":
         return None
     model: Any = peer_mflux.transformer(job.architecture)
@@ -23,6 +23,8 @@ def count(job: Job, case: str) -> Counter[str] | None:
         peer_mflux.quantised(model, 8)
     model.apply(lambda weight: placeholder(weight.shape, weight.dtype))
     if case == "float16":
+        if not hasattr(model, "apply_compute_precision"):
+            return None
         model.apply_compute_precision(ComputePrecision(mx.float16))
     for block in model.transformer_blocks if job.family == "qwen_image_21" else ():
         block.attn.use_fused_prologue = True

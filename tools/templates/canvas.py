@@ -42,6 +42,7 @@ SIZES = {
     "LoadImage": (280, 300),
     "JoinImageWithAlpha": (240, 70),
     "ImageScaleToTotalPixels": (280, 150),
+    "ImageCropV2": (260, 400),
     "Canny": (280, 120),
     "GetImageSize": (240, 150),
     "VAEEncode": (240, 80),

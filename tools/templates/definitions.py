@@ -119,10 +119,9 @@ def _sampler(model: Link, text: Node, latent: Link, seed: int = 0) -> Node:
     return Node("QwenBridgeSampler", model=model, positive=text[0], negative=text[1], latent_image=latent, seed=seed)
 
 
-def _saving(sampler: Node, loader: Node, crop_region: Link | None = None) -> list[Node]:
-    nodes = [Node("VAEDecode", samples=sampler[0], vae=loader[2])]
-    nodes += [Node("ImageCropV2", image=nodes[0][0], crop_region=crop_region)] if crop_region else []
-    return [*nodes, Node("SaveImage", images=nodes[-1][0], filename_prefix="QwenBridge")]
+def _saving(sampler: Node, loader: Node) -> list[Node]:
+    decode = Node("VAEDecode", samples=sampler[0], vae=loader[2])
+    return [decode, Node("SaveImage", images=decode[0], filename_prefix="QwenBridge")]
 
 
 def text_to_image(
@@ -168,8 +167,12 @@ def _editing(model: Model, task: str, symbol: str, prompt: str, advice: str) -> 
     images = Node("QwenBridgeImages", {"images.image_1": joined[0], **vae}, clip=loader[1])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
     sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
-    saving = _saving(sampler, loader, images[3] if model.adds_margin else None)
-    return model.workflow(task, symbol, advice, [loader, picture], [joined, images], [text], [sampler], saving)
+    decode, save = _saving(sampler, loader)
+    last = [[sampler], [decode, save]]
+    if model.adds_margin:
+        crop = Node("ImageCropV2", image=decode[0], crop_region=images[3])
+        save.inputs["images"], last = crop[0], [[sampler, decode], [crop, save]]
+    return model.workflow(task, symbol, advice, [loader, picture], [joined, images], [text], *last)
 
 
 def edit(model: Model) -> Workflow:
