@@ -31,6 +31,14 @@ def as_in_a_job():
 
 
 @pytest.fixture(scope="module")
+def steered(models, steered):
+    """Only ComfyUI's patch needs Z-Image's 30 blocks."""
+    architecture, name = replace(control.MODELS["z_image"], depth=6), "steered/z_image_turbo_6.safetensors"
+    tiny.save(tiny.weights(architecture), models / "diffusion_models" / name)
+    return steered | {"z_image": replace(steered["z_image"], model_name=name)}
+
+
+@pytest.fixture(scope="module")
 def loaded(steered):
     """A function from a family to its model, VAE and prompts."""
 
@@ -82,11 +90,11 @@ def test_at_the_least_budget_it_gives_the_same_and_stays_within(loaded, family):
 
 def test_the_passes_of_a_step_share_one_read_of_each_of_its_blocks(monkeypatch, loaded, reads):
     model, vae, prompts = loaded("z_image")
-    controlled = steer(model, vae, "z_15")
+    controlled = steer(model, vae, "z_6")
     deep.stream_all(monkeypatch)
     reads.clear()
     assert "streamed from the disk" in calls.shown(draw, controlled, prompts, batch=2, cfg=3, steps=3)
-    assert reads.count("control_layers.7.after_proj.weight") == 3
+    assert reads.count("control_layers.3.after_proj.weight") == 3
 
 
 @each_family
@@ -182,7 +190,7 @@ def role_of(patcher):
     return patcher.module.checkpoint.architecture.role if hasattr(patcher, "module") else ""
 
 
-@pytest.mark.parametrize("name", ["z_6", "z_15_empty_refiner"])
+@pytest.mark.parametrize("name", ["z_6", "z_3"])
 def test_what_the_stock_loader_holds_is_streamed_from_there_and_counted(loaded, name):
     model, vae, prompts = loaded("z_image")
     patch = as_from_the_stock_loader(name)
@@ -243,7 +251,7 @@ def test_one_that_does_not_fit_is_refused_before_weights_are_read(files, loaded,
         assert not reads
 
 
-def test_other_mistakes_are_named(models, files, loaded):
+def test_other_mistakes_are_named(loaded):
     (model, vae, prompts), other_vae = loaded("z_image"), loaded("qwen_image_21")[1]
     with pytest.raises(QwenBridgeError, match=r"The VAE is not Z-Image's. Connect ae.safetensors"):
         steer(model, other_vae, "z_3")
@@ -254,16 +262,10 @@ def test_other_mistakes_are_named(models, files, loaded):
     inpainting = {"inpaint_image": image(), "mask": torch.ones(1, 32, 32)}
     assert "cannot inpaint, so it does not read" in calls.warned(steer, model, vae, "z_6", **inpainting)
     with pytest.raises(QwenBridgeError, match="has 15 blocks, which do not spread over this model's 6"):
-        steer(calls.load(shallow(models, files)).model, vae, "z_15")
+        steer(model, vae, "z_15")
     area = call("ConditioningSetArea", conditioning=prompts[0], width=64, height=64)[0]
     with pytest.raises(QwenBridgeError, match="A ControlNet with prompt areas"):
         calls.sample(steer(model, vae, "z_3"), (area, prompts[1]), calls.empty_latent(128, 64))
-
-
-def shallow(models, files):
-    architecture = replace(control.MODELS["z_image"], depth=6)
-    path = tiny.save(tiny.weights(architecture), models / "diffusion_models" / "steered" / "shallow.safetensors")
-    return replace(files["z_image"], model_name=f"steered/{path.name}")
 
 
 def test_each_loader_says_what_the_others_file_is(models, files, steered):

@@ -236,7 +236,7 @@ def test_a_model_moves_with_a_controlnet_that_runs_on_mlx(decided, graph, name, 
     node = graph.add("ZImageFunControlnet", model=model[0], model_patch=through)
     sampled(graph, node[0])
     decision = decided(graph)
-    assert decision.moved == [model.id, patch.id] * moves
+    assert [each.id in decision.moved for each in (model, patch)] == [moves, moves]
     assert decision.graph[node.id] == graph.workflow[node.id]
 
 

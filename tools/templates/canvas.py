@@ -44,7 +44,6 @@ SIZES = {
     "ImageScaleToTotalPixels": (280, 150),
     "ImageCropV2": (260, 400),
     "Canny": (280, 120),
-    "GetImageSize": (240, 150),
     "VAEEncode": (240, 80),
     "VAEDecode": (240, 80),
     "SetLatentNoiseMask": (240, 80),
@@ -63,6 +62,7 @@ class Node:
     def __init__(self, node_type: str, inputs: Mapping[str, object] | None = None, **more: object) -> None:
         self.type = node_type
         self.inputs = {**(inputs or {}), **more}
+        self.spare_height = 0  # for long notices, where another node lies below
 
     def __getitem__(self, output: int) -> Link:
         return Link(self, output)
@@ -162,10 +162,11 @@ def _boxes(workflow: Workflow) -> tuple[dict[Node, Box], Box]:
     for index, column in enumerate(workflow.columns):
         y = note[3] + spacing if index >= workflow.note_from else 0
         spare = ROOM[1] - y - sum(height + spacing for _, height in sizes[index]) + spacing
+        spare -= sum(node.spare_height for node in column)
         y += max(0, min(STAIR * (last - index), spare)) if index else 0
         for node, (_, height) in zip(column, sizes[index], strict=True):
             boxes[node] = (lefts[index], y, widths[index], height)
-            y += height + spacing
+            y += height + node.spare_height + spacing
     return boxes, note
 
 

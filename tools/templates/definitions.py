@@ -171,6 +171,7 @@ def _editing(model: Model, task: str, symbol: str, prompt: str, advice: str) -> 
     last = [[sampler], [decode, save]]
     if model.adds_margin:
         crop = Node("ImageCropV2", image=decode[0], crop_region=images[3])
+        sampler.spare_height = 70
         save.inputs["images"], last = crop[0], [[sampler, decode], [crop, save]]
     return model.workflow(task, symbol, advice, [loader, picture], [joined, images], [text], *last)
 
@@ -213,8 +214,7 @@ def canny(model: Model) -> Workflow:
     loader, picture = model.loader(), Node("LoadImage", image=PICTURE)
     scaled = Node("ImageScaleToTotalPixels", image=picture[0], upscale_method="lanczos", resolution_steps=32)
     edges = Node("Canny", image=scaled[0], low_threshold=0.1, high_threshold=0.32)
-    size = Node("GetImageSize", image=scaled[0])
-    canvas = Node("EmptyLatentImage", width=size[0], height=size[1])
+    canvas = Node("VAEEncode", pixels=scaled[0], vae=loader[2])  # at denoise 1 it gives only the size
     patch = Node("QwenBridgeControlNetLoader", name=model.add_on)
     steered = Node("QwenBridgeControlNet", model=loader[0], model_patch=patch[0], vae=loader[2], image=edges[0])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt="A porcelain doll in a meadow, soft morning light.")
@@ -225,9 +225,9 @@ def canny(model: Model) -> Workflow:
     )
     columns = (
         [loader, picture],
-        [scaled, edges, size, patch],
+        [scaled, edges, canvas, patch],
         [steered, text],
-        [canvas, sampler],
+        [sampler],
         _saving(sampler, loader),
     )
     return model.workflow("Canny ControlNet", "edges", advice, *columns)
