@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import comfy.sd
+import comfy.utils
 from comfy.model_patcher import ModelPatcher
 from comfy_extras import nodes_model_patch
 
@@ -41,7 +42,7 @@ def apply_control(
         warn(f"start_percent is {percents[0]:g} and end_percent {percents[1]:g}, so the ControlNet acts at no step.")
         return model
     if family.control.stock_patch:
-        return _by_the_stock_node(model, model_patch, vae, images, strength, percents)
+        return _by_the_stock_node(model, model_patch, vae, _as_one_batch(images), strength, percents)
     if origin.engine.name == "torch":
         return _by_the_stock_node(model, _by_the_stock_loader(model_patch), vae, images, strength, percents)
     start, end = (float(model.get_model_object("model_sampling").percent_to_sigma(each)) for each in percents)
@@ -49,6 +50,14 @@ def apply_control(
     hint = lru_cache(maxsize=1)(partial(origin.bridge.control.hint, vae, images))  # for the next seed too
     steered.set_model_patch(Applied(model_patch, strength, hint, (start, end)), PLACE)
     return steered
+
+
+def _as_one_batch(images: Images) -> Images:
+    """The stock node takes equally many of each, and no mask without a batch's axis."""
+    if images.mask is not None:
+        images = images._replace(mask=images.mask.reshape(-1, *images.mask.shape[-2:]))
+    count = max(len(each) for each in images if each is not None)
+    return Images(*(None if each is None else comfy.utils.repeat_to_batch_size(each, count) for each in images))
 
 
 def _by_the_stock_node(

@@ -14,6 +14,7 @@ from ... import host
 from ...bridge.control import Applied, ControlBridge, require_images
 from ...bridge.workflow import running_inputs
 from ...checkpoints.architecture import HEAD_WIDTH
+from ...errors import QwenBridgeError
 from ...families import Z_IMAGE
 from .control_tensors import EMPTY_IF_UNTRAINED, ZImageControl
 
@@ -28,6 +29,14 @@ class _ChecksItsNode(ZImage_Control):
         if name == "additional_in_dim" and (inputs := running_inputs("ZImageFunControlnet")) is not None:
             require_images(inputs, inpaints=value > 0)
         return value
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        if next(self.parameters()).is_meta:  # only a model on torch has ComfyUI load it
+            raise QwenBridgeError(
+                "The guider's second model is on torch, and gets the ControlNet of the first, which is on MLX. "
+                "Give both models one engine."
+            )
+        return super().forward(*args, **options)
 
 
 class ZImageControlBridge(ControlBridge):
@@ -62,6 +71,11 @@ class ZImageControlBridge(ControlBridge):
         host.require_attributes(patch, "image", "inpaint_image", "mask", "strength", "encode_latent_cond", "vae")
         given = [name for name in ("image", "inpaint_image", "mask") if getattr(patch, name) is not None]
         require_images(given, patch.is_inpaint)
+        if patch.encoded_image is None and patch.is_inpaint and len(patch.image) != len(patch.inpaint_image):
+            raise QwenBridgeError(
+                f"The ControlNet's image is a batch of {len(patch.image)}, and its inpaint_image one of "
+                f"{len(patch.inpaint_image)}. Give it equally many, or use QwenBridge ControlNet."
+            )
         sigmas = getattr(patch, "sigma_range", (math.inf, 0))  # a newer ComfyUI's
         return Applied(patch.model_patch, patch.strength, partial(_hint, patch), sigmas)
 

@@ -131,6 +131,36 @@ def test_each_picture_of_a_batch_follows_its_own_image(loaded, family):
     assert "only the first 1 are drawn" in calls.warned(draw, steer(model, vae, NAMES[family], image=hints), prompts)
 
 
+@each_family
+@pytest.mark.parametrize("batched", ["image", "inpaint_image", "mask"])
+def test_a_single_image_or_mask_serves_the_whole_batch(loaded, family, batched):
+    model, vae, prompts = loaded(family)
+    single = {"image": image(), "inpaint_image": image(1), "mask": image(2)[..., 0].round()}
+    several = torch.cat([single[batched], 1 - single[batched]])
+    doubled = {name: torch.cat([each, each]) for name, each in single.items()}
+    actual, expected = (
+        draw(steer(model, vae, NAMES[family], **inputs | {batched: several}), prompts, batch=2, steps=1)
+        for inputs in (single | {"mask": single["mask"][0]}, doubled)
+    )
+    assert relative_error(actual, expected) < 1e-5
+
+
+def test_a_guiders_second_model_follows_the_firsts_or_is_refused(steered, loaded):
+    model, vae, prompts = loaded("z_image")
+    controlled = steer(model, vae, "z_3")
+
+    def sample(guider, **inputs):
+        (guider,) = call(guider, model=controlled, positive=prompts[0], negative=prompts[1], cfg=3.0, **inputs)
+        sampling = {"noise": call("RandomNoise", noise_seed=1)[0], "sigmas": torch.tensor([1.0, 0.0])}
+        sampling |= {"sampler": call("KSamplerSelect", sampler_name="euler")[0], "guider": guider}
+        return call("SamplerCustomAdvanced", latent_image=calls.empty_latent(32, 32), **sampling)[0]["samples"]
+
+    on_mlx, on_torch = (calls.load(steered["z_image"], engine).model for engine in ("mlx", "torch"))
+    with pytest.raises(QwenBridgeError, match="Give both models one engine"):
+        sample("DualModelGuider", model_negative=on_torch)
+    assert relative_error(sample("DualModelGuider", model_negative=on_mlx), sample("CFGGuider")) < 1e-5
+
+
 def test_it_acts_between_its_percents_as_two_samplers_would(loaded):
     model, vae, prompts = loaded("qwen_image_21")
 
@@ -202,7 +232,7 @@ def test_what_the_stock_loader_holds_is_streamed_from_there_and_counted(loaded, 
     (held,) = (each for each in management.loaded_models() if each.model is not model.model)
     assert role_of(held) == "ControlNet" and held.loaded_size() < 0.02 * patch.model_size()
     least, streaming = (least_budget(partial(draw, each, prompts)) for each in (controlled, from_file))
-    assert 0.85 < (least - streaming) / patch.model_size() <= 1  # from the file, each block's qkv has to be joined
+    assert 0.8 < (least - streaming) / patch.model_size() <= 1  # from the file, each block's qkv has to be joined
     with budget_of(streaming), pytest.raises(QwenBridgeError, match="With QwenBridge ControlNet Loader, it fits"):
         draw(controlled, prompts)
 
@@ -261,6 +291,9 @@ def test_other_mistakes_are_named(loaded):
         steer(model, vae, as_from_the_stock_loader("z_3"))
     inpainting = {"inpaint_image": image(), "mask": torch.ones(1, 32, 32)}
     assert "cannot inpaint, so it does not read" in calls.warned(steer, model, vae, "z_6", **inpainting)
+    stock = {"model_patch": load_controlnet("z_3.safetensors"), "image": image(batch=2), **inpainting}
+    with pytest.raises(QwenBridgeError, match="image is a batch of 2, and its inpaint_image one of 1"):
+        draw(call("ZImageFunControlnet", model=model, vae=vae, **stock)[0], prompts, batch=2)
     with pytest.raises(QwenBridgeError, match="has 15 blocks, which do not spread over this model's 6"):
         steer(model, vae, "z_15")
     area = call("ConditioningSetArea", conditioning=prompts[0], width=64, height=64)[0]

@@ -69,6 +69,23 @@ def test_it_equals_cores(server, files, family, options):
     assert_same_change(actual, expected - plain_on_torch + plain, plain, least=0.003)
 
 
+def test_with_kleins_kv_cache_it_equals_cores_where_references_see_only_each_other(loaded):
+    (model, prompts), on_torch = loaded("flux2_klein"), loaded("flux2_klein", "torch")[0].clone()
+    conds, tokens = deep.with_references("flux2_klein", prompts), 4
+
+    def isolating(attend, q, k, v, heads, **options):
+        mask = torch.zeros(q.shape[2], k.shape[2])
+        mask[-tokens:, :-tokens] = -torch.inf
+        return attend(q, k, v, heads, **options | {"mask": mask})
+
+    on_torch.model_options["transformer_options"]["optimized_attention_override"] = isolating
+    (actual, plain), (expected, plain_on_torch) = (
+        [calls.sample(call("FluxKVCache", model=one)[0], conds, steps=1) for one in (guided(each), each)]
+        for each in (model, on_torch)
+    )
+    assert_same_change(actual, expected - plain_on_torch + plain, plain, least=0.003)
+
+
 def published_formula(positive, negative, nag_scale, nag_alpha, nag_tau):
     """Chen et al., Normalized Attention Guidance, 2025: extrapolate, normalise, refine."""
     extrapolated = positive + (nag_scale - 1) * (positive - negative)
