@@ -3,6 +3,7 @@
 from functools import partial
 
 import comfy.latent_formats
+import comfy.model_management
 import comfy.sample
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from bench import graph as counted
 from bench import guidance
 
 from qwenbridge import FAMILIES, QwenBridgeError
+from qwenbridge.engine.step import Hook
 from qwenbridge.loading.loaders import load_controlnet
 from qwenbridge.models.qwen_image_21.latent_format import QwenImage21Latent
 from qwenbridge.nodes.controlnet import ControlNet
@@ -189,6 +191,35 @@ def test_with_a_lora_quantised_and_streamed_it_gives_the_same_within_the_budget(
         assert relative_error(run(small), expected) < 0.03
         assert deep.share_of_budget(lambda: results.append(run(exact)), deep.least_budget(partial(run, exact))) <= 1
         assert torch.equal(results[0], expected)
+
+
+@pytest.mark.parametrize("family", GUIDED)
+def test_each_picture_of_a_batch_avoids_its_own_negative(loaded, family):
+    model, (positive, [(text, extras)], *_) = loaded(family)
+
+    def draw(texts):
+        return calls.sample(guided(model), (positive, [[texts, extras]]), calls.empty_latent(32, 32, 2), steps=1)
+
+    both = draw(torch.cat([text, -text]))
+    for number, alone in enumerate(map(draw, (text, -text))):
+        assert relative_error(both[number], alone[number]) < 1e-5 < relative_error(both, alone)
+
+
+@pytest.mark.parametrize("family", GUIDED)
+def test_after_a_cancel_between_blocks_the_next_run_is_right(monkeypatch, loaded, family):
+    class Cancels(Hook):
+        def after_block(self, state, place):
+            comfy.model_management.interrupt_current_processing()
+            return state
+
+    model, prompts = loaded(family)
+    expected, plain = calls.sample(guided(model), prompts), calls.sample(model, prompts)
+    with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
+        patch.setattr("qwenbridge.bridge.on_mlx.model.hooks_for", lambda *_: (Cancels(),))
+        calls.sample(guided(model), prompts)
+    comfy.model_management.interrupt_current_processing(False)
+    assert torch.equal(calls.sample(model, prompts), plain)
+    assert torch.equal(calls.sample(guided(model), prompts), expected)
 
 
 @pytest.mark.parametrize(("family", "name"), [("z_image", "z_3"), ("qwen_image_21", "qwen")])
