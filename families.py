@@ -1,7 +1,7 @@
 """What sets each model family apart, as one table, and the limits that hold for all of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Literal
 
@@ -59,10 +59,10 @@ class Template:
 class EncoderUse:
     """How a family turns a Qwen decoder's hidden states into conditioning."""
 
-    kind: Literal["Qwen3", "Qwen3-VL"]
+    kind: Literal["Qwen3", "Qwen3-VL", "Qwen2.5-VL"]
     # Layers whose outputs are joined per token: counted from 1, or from the end as in a list.
     layers: tuple[int, ...]
-    other_kind: str | None = None  # that ComfyUI takes in its place, ignoring the vision tower
+    other_kind: str | None = None  # that ComfyUI takes in its place: the same decoder, with or without a tower
     final_norm: bool = False  # whether the decoder's last norm is applied to them
     padded_length: int = 0  # pad tokens up to this length are encoded and kept, while their keys are masked
     # Hidden states that are cut from the front: those of so many whole chat turns, then of so many more tokens.
@@ -71,7 +71,7 @@ class EncoderUse:
     padded_multiple: int = 1  # as `padded_length`, up to the next multiple
     pad_position: int | None = None  # that all pads share; None where each has its index
     drops_image_rows: bool = False  # the denoiser puts each reference's latent in their place
-    resample: Literal["BICUBIC", "BILINEAR"] = "BICUBIC"  # how an image is brought to whole tokens for the tower
+    resample: Literal["BICUBIC", "BILINEAR"] = "BICUBIC"  # how a stock node's image is brought to whole tokens
 
     @property
     def vision(self) -> bool:
@@ -112,7 +112,7 @@ class Family:
     trained_length: int | None  # in tokens, template included, without images; None where the authors set no length
     padding_side: Literal["left", "right"]
     encoder: EncoderUse | None  # None where the denoiser reads ids itself
-    reference_rule: Literal["patch_budget", "megapixel_cap", "common_area", "whole_or_capped", "two_areas"] | None
+    reference_rule: str | None  # its name in encoders/references.py
     latent_channels: int
     latent_scale: int  # pixels per latent cell
     token_side: int  # pixels per image token
@@ -135,12 +135,25 @@ class Family:
     newest_part: str | None = None
     max_references: int = MAX_REFERENCES
     reference_method: str | None = None  # core's `reference_latents_method`, where the model has no default
+    other_reference_methods: tuple[str, ...] = ()  # that it follows on MLX beside index, unless it tolerates them all
     reference_note: str = ""  # what else its references need
+    first_edition: "Family | None" = (
+        None  # the same row for an earlier variant, whose references are prepared otherwise
+    )
     control: ControlUse | None = None
 
     @property
     def takes_nag(self) -> bool:
         return NAG_NODE in self.tolerated_nodes
+
+    @property
+    def token_values(self) -> int:
+        """How many of a latent's numbers make one token."""
+        return self.latent_channels * (self.token_side // self.latent_scale) ** 2
+
+    @property
+    def editions(self) -> tuple["Family", ...]:
+        return (self, self.first_edition) if self.first_edition else (self,)
 
     def trained_length_with(self, images: int) -> int | None:
         return None if images else self.trained_length
@@ -356,8 +369,56 @@ FLUX3_KLEIN = Family(
     tolerated_nodes=("FluxKontextMultiReferenceLatentMethod",),
     hand_over=HandOver("Flux3", "0.41.0"),
 )
+_QWEN_IMAGE = Family(
+    name="qwen_image",
+    title="Qwen-Image",
+    template=KREA_2.template,
+    token_key="qwen25_7b",
+    trained_length=KREA_2.trained_length,
+    padding_side="right",
+    encoder=EncoderUse(
+        "Qwen2.5-VL",
+        layers=(-1,),
+        other_kind="Qwen2.5",
+        final_norm=True,
+        dropped_turns=1,
+        dropped_tokens=3,
+        resample="BILINEAR",
+    ),
+    reference_rule="seen_small",
+    reference_name="Picture {number}",
+    other_reference_methods=("index_timestep_zero",),
+    latent_channels=16,
+    latent_scale=8,
+    latent_rank=5,
+    token_side=16,
+    trained_sizes=((1328, 1328), *_both_ways((1664, 928), (1472, 1104), (1584, 1056))),
+    reserve_bytes=3_500_000_000,
+    official_encoders=((3584, "qwen_2.5_vl_7b_fp8_scaled.safetensors"),),
+    official_vae="qwen_image_vae.safetensors",
+    vae_kind="wan_vae",
+    bf16_files=(
+        *(f"qwen_image{variant}_bf16" for variant in ("", "_2512", "_edit", "_edit_2509", "_edit_2511")),
+        "qwen_2.5_vl_7b",
+    ),
+    clip_type="qwen_image",
+    stock_tokenizers=("QwenImageTokenizer",),
+    tolerated_nodes=(NAG_NODE,),
+)
+QWEN_IMAGE = replace(
+    _QWEN_IMAGE,
+    first_edition=replace(
+        _QWEN_IMAGE,
+        title="Qwen-Image-Edit",
+        template=replace(_QWEN_IMAGE.template, image_marker=_VISION_BLOCK),
+        reference_rule="seen_whole",
+        max_references=1,
+    ),
+)
 
-FAMILIES = {family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21, KREA_2, FLUX3_KLEIN)}
+FAMILIES = {
+    family.name: family for family in (HIDREAM_O1, Z_IMAGE, FLUX2_KLEIN, QWEN_IMAGE_21, KREA_2, FLUX3_KLEIN, QWEN_IMAGE)
+}
 
 
 def titles(where: Callable[[Family], object] = lambda family: True, joiner: str = "and") -> str:

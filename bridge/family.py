@@ -7,6 +7,7 @@ from itertools import filterfalse
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy.supported_models_base import BASE
 
 from .. import host
@@ -79,6 +80,10 @@ class Bridge(ABC):
         """ComfyUI's class for the text encoder, given what `llama_detect` found. A `hand_over` needs none."""
         return None
 
+    def patch_on_torch(self, model: ModelPatcher) -> None:
+        """Mend the torch engine's model where core's differs from the authors'."""
+        return
+
     def step(self, step: Step[Floats], conds: Mapping[str, Any], options: Options) -> Step[Any]:
         """Add to a step what only this family takes. `conds` is whatever the model's `extra_conds` made."""
         return step
@@ -122,7 +127,7 @@ class Bridge(ABC):
     def footprint(self, architecture: Any, conds: Sequence[Cond], target: int, options: Options) -> Footprint:
         """What a run over `target` tokens needs beside the weights. Each of `conds` has one picture's references."""
         counts = [self.tokens(cond) for cond in conds]
-        cached = sum(architecture.cached_values(*count) for count in counts)
+        cached = architecture.schedule_values + sum(architecture.cached_values(*count) for count in counts)
         return Footprint(target + max(map(sum, counts), default=0), cached)
 
     def check_family(self, cond: Cond, remedy: str) -> None:

@@ -15,7 +15,7 @@ from comfy.supported_models_base import ClipTarget
 from .. import host
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.qwen import TextEncoder, require_head, require_tower
-from ..encoders.clip_tokenizer import Tokens, sequence_images, tokenizer_class
+from ..encoders.clip_tokenizer import Tokens, rows_cut, sequence_ids, sequence_images, tokenizer_class
 from ..encoders.passthrough import id_extras
 from ..errors import QwenBridgeError
 from ..families import Family
@@ -75,6 +75,7 @@ def load_denoiser(
         patcher = comfy.sd.load_diffusion_model_state_dict(state_dict(checkpoint), options, None, disable_dynamic)
     else:
         patcher = _built_denoiser(bridge, checkpoint, precision, disable_dynamic)
+    bridge.patch_on_torch(patcher)
     host.set_reloader(patcher, load_denoiser, origin, checkpoint, precision)
     return add_guard(host.extend(patcher, CheckedPatches), origin)
 
@@ -180,7 +181,10 @@ class _WithIds:
 
     def encode_token_weights(self, tokens: Tokens) -> tuple[Any, ...]:
         self._check_images(tokens)
-        states, pooled, *extras = super().encode_token_weights(tokens)  # type: ignore[misc]
+        # Core keeps the user turn's opening where a prompt starts with a newline, which merges with the template's.
+        use = self.family.encoder
+        cut = [rows_cut(self.family, sequence_ids(tokens))] if use and use.dropped_tokens else []
+        states, pooled, *extras = super().encode_token_weights(tokens, *cut)  # type: ignore[misc]
         return states, pooled, {**(extras[0] if extras else {}), **id_extras(self.family, tokens)}
 
     def generate(self, tokens: Tokens, *args: Any, **options: Any) -> Any:

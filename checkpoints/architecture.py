@@ -24,6 +24,7 @@ _IN_A_STACK = r"(?:layers|blocks|refiner)(?:\.[a-z_]+)?\.\d+"  # such as "layers
 # The large matrices inside a stack of blocks. Embedders, modulation, output layers and the vision tower are not.
 _BLOCK_MATRIX = re.compile(rf"(?!.*(?:visual|adaLN)).*{_IN_A_STACK}\..*\.weight")
 _BLOCK = re.compile(rf".*?{_IN_A_STACK}(?=\.)")
+_LARGE_MODULATION = re.compile(r"\.(?:img|txt)_mod\.")
 
 
 class Architecture(ABC):
@@ -75,7 +76,7 @@ class Architecture(ABC):
 
     def is_resident(self, name: str) -> bool:
         """Whether a tensor stays in memory while the model is loaded."""
-        return True
+        return not is_large_modulation(name)
 
 
 class Denoiser(Architecture):
@@ -93,6 +94,11 @@ class Denoiser(Architecture):
     def cached_values(self, text_tokens: int, reference_tokens: int) -> int:
         """How many numbers are kept from step to step for one conditioning."""
         return text_tokens * self.width
+
+    @property
+    def schedule_values(self) -> int:
+        """The same for the run's sigmas, at most."""
+        return 0
 
 
 class ControlNet(Architecture):
@@ -187,11 +193,19 @@ def is_block_matrix(name: str, shape: Shape) -> bool:
     return len(shape) == 2 and _BLOCK_MATRIX.fullmatch(name) is not None
 
 
+def is_large_modulation(name: str) -> bool:
+    """Where each stream of each block has its own, that is a third of the weights. They depend on time alone.
+
+    So they are read once for all of a run's sigmas, and are neither kept, quantised nor streamed with their block.
+    """
+    return _LARGE_MODULATION.search(name) is not None
+
+
 def by_block(names: Iterable[str]) -> dict[str, list[str]]:
     """Those of the names that lie in a block, by the block's name, such as "layers.3"."""
     blocks: dict[str, list[str]] = {}
     for name in names:
-        if block := _BLOCK.match(name):
+        if (block := _BLOCK.match(name)) and not is_large_modulation(name):
             blocks.setdefault(block[0], []).append(name)
     return blocks
 
@@ -201,7 +215,7 @@ def cache_values(depth: int, width: int, tokens: int) -> int:
     return 2 * depth * width * tokens
 
 
-def count_blocks(shapes: Shapes, stack: str) -> int:
+def count_blocks(shapes: Iterable[str], stack: str) -> int:
     """One more than the highest N of `stack.N`, so that a gap shows up as missing tensors."""
     numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,3}})\.", name) for name in shapes)
     return max((int(number[1]) + 1 for number in numbers if number), default=0)

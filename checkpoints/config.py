@@ -1,9 +1,9 @@
-"""The few settings that shapes cannot tell: from the container, or else a Qwen3-VL config.json beside the file."""
+"""The few settings that shapes cannot tell: from the container, or else the model's config.json beside the file."""
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,12 +37,13 @@ class Section:
         number = self.number(name, default)
         return int(self._checked(name, number, number == int(number), "a whole number"))
 
-    def counts(self, name: str, default: tuple[int, ...], length: int) -> tuple[int, ...]:
+    def counts(self, name: str, default: tuple[int, ...], length: int | None = None) -> tuple[int, ...]:
         if (values := self.values.get(name)) is None:
             return default
         numbers = [_as_number(value) for value in values] if isinstance(values, list) else []
-        fits = len(numbers) == length and all(number >= 0 and number.is_integer() for number in numbers)
-        self._checked(name, values, fits, f"a list of {length} whole numbers")
+        fits = isinstance(values, list) and length in (None, len(numbers))
+        fits &= all(number >= 0 and number.is_integer() for number in numbers)
+        self._checked(name, values, fits, f"a list of {f'{length} ' if length else ''}whole numbers")
         return tuple(map(int, numbers))
 
     def _checked(self, name: str, value: Any, is_right: bool, wanted: str) -> Any:
@@ -57,6 +58,10 @@ class Config:
 
     model_file: Path
     own: Mapping[str, Any] = field(default_factory=dict)  # the container's, which goes before any config.json
+    kind: str = "qwen3_vl"  # what a config.json must call its model: transformers' type, or diffusers' class
+
+    def of(self, kind: str) -> "Config":
+        return replace(self, kind=kind)
 
     @property
     def path(self) -> Path:
@@ -79,7 +84,8 @@ class Config:
             raise QwenBridgeError(
                 f"The config.json beside {self.model_file.name} is no JSON ({error}). Remove it."
             ) from None
-        return config if isinstance(config, dict) and config.get("model_type") == "qwen3_vl" else {}
+        is_its = isinstance(config, dict) and self.kind in (config.get("model_type"), config.get("_class_name"))
+        return config if is_its else {}
 
 
 def _as_number(value: Any) -> float:

@@ -44,8 +44,10 @@ def _read(path: Path) -> Source:
 
 
 def _is_vl_without_tower(source: Source) -> bool:
-    """Qwen3 has the same tensors. mlx-lm's saves differ in their names, and mflux's in their rotary frequencies."""
-    if all(name.startswith("language_model.") for name in source.tensors):
+    """A model for text alone has the same tensors. MLX's saves differ in their names or their rotary frequencies."""
+    if "encoder.rotary_emb.inv_freq" in source.tensors or all(
+        name.startswith("language_model.") for name in source.tensors
+    ):
         return True
     table = source.tensors.get("rotary_emb.inv_freq")
     if table is None or table.dtype != "F32" or len(table.shape) != 1 or table.shape[0] < 2:

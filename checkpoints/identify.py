@@ -91,6 +91,9 @@ class _Shapes(Mapping[str, Shape]):
     def __getitem__(self, name: str) -> Shape:
         return joined_shape(self.parts(name))
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
 

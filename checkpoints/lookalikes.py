@@ -12,6 +12,7 @@ _ADD_ONS: tuple[Lookalike, ...] = (
     ((".hada_w",), "a LoRA"),
     (("control_layers.",), "a ControlNet"),
     (("control_blocks.",), "a ControlNet"),
+    (("controlnet_blocks.",), "a ControlNet"),
 )
 _OTHER_MODELS: tuple[Lookalike, ...] = (
     (("layers.0.pre_feedforward_layernorm.",), "a Gemma language model"),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .architecture import HEAD_WIDTH, Denoiser, by_block, is_block_matrix
+from .architecture import HEAD_WIDTH, Denoiser, by_block, is_block_matrix, is_large_modulation
 from .checkpoint import Checkpoint
 from .formats import GGUF_FORMATS, Stored
 from .qwen import Decoder, TextEncoder, Tower
@@ -61,7 +61,9 @@ class Plan:
     def narrowed_bits(self, name: str, stored: Stored) -> int | None:
         """The bits that `quantize` converts a tensor to, or None where it stays as it is stored."""
         bits = QUANTIZE_BITS[self.quantize]
-        eligible = is_block_matrix(name, stored.shape) and stored.shape[1] % GROUP == 0
+        eligible = (
+            is_block_matrix(name, stored.shape) and stored.shape[1] % GROUP == 0 and not is_large_modulation(name)
+        )
         return bits if bits is not None and eligible and bits < stored.format.bits else None
 
     def widens(self, name: str, stored: Stored) -> bool:

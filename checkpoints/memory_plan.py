@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .architecture import Denoiser, by_block, is_block_matrix
+from .architecture import Denoiser, by_block, is_block_matrix, is_large_modulation
 from .checkpoint import Checkpoint
 from .memory import (
     QUANTIZE_BITS,
@@ -171,6 +171,11 @@ class Job:
             def is_copied(name: str) -> bool:
                 return name in dense or not is_used_as_read(checkpoint, plan, name)
 
+            def read_and_used(name: str) -> int:
+                return weight_bytes(checkpoint, plan, [name], dense) + conversion_bytes(checkpoint, plan, [name], dense)
+
+            decoding, modulations = decoding_bytes(checkpoint, plan), filter(is_large_modulation, checkpoint.tensors)
+            modulating = max((read_and_used(name) + decoding for name in modulations), default=0)
             self._counts[plan] = _Sizes(
                 weight_bytes(checkpoint, plan, others, dense) + self.patched.branch_values * plan.activation_size,
                 {block: weight_bytes(checkpoint, plan, names, dense) for block, names in blocks.items()},
@@ -179,8 +184,8 @@ class Job:
                     block: weight_bytes(checkpoint, plan, filter(is_copied, names), dense)
                     for block, names in blocks.items()
                 },
-                conversion_bytes(checkpoint, plan, self.names, dense),
-                decoding_bytes(checkpoint, plan),
+                max(conversion_bytes(checkpoint, plan, self.names, dense), modulating),
+                decoding,
             )
         return self._counts[plan]
 
@@ -194,7 +199,7 @@ def usual_work(denoiser: Denoiser, plan: Plan) -> Work:
     """For one picture of the family's usual size, from a prompt alone."""
     family = denoiser.family
     width, height = family.trained_sizes[0]
-    cached = denoiser.cached_values(USUAL_TEXT_TOKENS, 0) * plan.activation_size
+    cached = (denoiser.cached_values(USUAL_TEXT_TOKENS, 0) + denoiser.schedule_values) * plan.activation_size
     tokens = width * height // family.token_side**2 + USUAL_TEXT_TOKENS
     latent = family.latent_channels * width * height // family.latent_scale**2
     inputs = latent + USUAL_TEXT_TOKENS * denoiser.text_width

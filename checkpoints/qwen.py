@@ -1,5 +1,6 @@
-"""The Qwen3 decoder and the Qwen3-VL vision tower, and the text encoder files made of them."""
+"""The Qwen decoder and the Qwen3-VL vision tower, and the text encoder files made of them."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -28,30 +29,39 @@ class Decoder:
     theta: float = QWEN3_VL_THETA
     rope_sections: tuple[int, ...] = (24, 20, 20)  # frequencies given to the time, row and column axes
     eps: float = 1e-6
+    # Where Qwen2.5 differs.
+    axes_take_turns: bool = True  # among the frequencies. Otherwise each has one run of them
+    has_head_norms: bool = True  # of queries and keys
+    has_biases: bool = False  # in queries, keys and values
 
     @classmethod
     def from_shapes(cls, shapes: Shapes, prefix: str, config: Config, is_vl: bool = True) -> "Decoder":
+        (head_width,) = shapes[f"{prefix}.layers.0.self_attn.q_norm.weight"]
+        plain = cls(head_width=head_width, theta=QWEN3_THETA).sized_as(shapes, prefix)
+        if not (is_vl or config.own):  # a Qwen3-VL's config.json in a shared folder says nothing about plain Qwen3
+            return plain
+        return replace(plain, theta=QWEN3_VL_THETA if is_vl else QWEN3_THETA).set_as(config)
+
+    def sized_as(self, shapes: Shapes, prefix: str) -> "Decoder":
         layer = f"{prefix}.layers.0"
-        (head_width,) = shapes[f"{layer}.self_attn.q_norm.weight"]
         mlp_width, width = shapes[f"{layer}.mlp.gate_proj.weight"]
-        plain = cls(
+        return replace(
+            self,
             width=width,
             mlp_width=mlp_width,
             depth=count_blocks(shapes, f"{prefix}.layers"),
-            heads=shapes[f"{layer}.self_attn.q_proj.weight"][0] // head_width,
-            key_heads=shapes[f"{layer}.self_attn.k_proj.weight"][0] // head_width,
-            head_width=head_width,
+            heads=shapes[f"{layer}.self_attn.q_proj.weight"][0] // self.head_width,
+            key_heads=shapes[f"{layer}.self_attn.k_proj.weight"][0] // self.head_width,
             vocabulary=shapes[f"{prefix}.embed_tokens.weight"][0],
-            theta=QWEN3_THETA,
         )
-        if not (is_vl or config.own):  # a Qwen3-VL's config.json in a shared folder says nothing about plain Qwen3
-            return plain
-        text = config.section("text_config", width).within("rope_parameters", "rope_scaling")
+
+    def set_as(self, config: Config) -> "Decoder":
+        text = config.section("text_config", self.width).within("rope_parameters", "rope_scaling")
         return replace(
-            plain,
-            theta=text.number("rope_theta", QWEN3_VL_THETA if is_vl else QWEN3_THETA),
-            rope_sections=text.counts("mrope_section", cls.rope_sections, length=3),
-            eps=text.number("rms_norm_eps", cls.eps),
+            self,
+            theta=text.number("rope_theta", self.theta),
+            rope_sections=text.counts("mrope_section", self.rope_sections, length=3),
+            eps=text.number("rms_norm_eps", self.eps),
         )
 
     def config(self) -> dict[str, Any]:
@@ -72,11 +82,11 @@ class Decoder:
     def shapes(self, final_norm: bool = True) -> dict[str, Shape]:
         queries, keys = self.heads * self.head_width, self.key_heads * self.head_width
         layer = (
-            linear("self_attn.q_proj", queries, self.width)
-            | linear("self_attn.k_proj", keys, self.width)
-            | linear("self_attn.v_proj", keys, self.width)
+            linear("self_attn.q_proj", queries, self.width, self.has_biases)
+            | linear("self_attn.k_proj", keys, self.width, self.has_biases)
+            | linear("self_attn.v_proj", keys, self.width, self.has_biases)
             | linear("self_attn.o_proj", self.width, queries)
-            | norms(self.head_width, "self_attn.q_norm", "self_attn.k_norm")
+            | (norms(self.head_width, "self_attn.q_norm", "self_attn.k_norm") if self.has_head_norms else {})
             | linear("mlp.gate_proj", self.mlp_width, self.width)
             | linear("mlp.up_proj", self.mlp_width, self.width)
             | linear("mlp.down_proj", self.width, self.mlp_width)
@@ -126,6 +136,10 @@ class Tower:
             f"deepstack blocks {list(self.deepstack_blocks)} do not fit. Put the model's own config.json beside it."
         )
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"num_heads": self.heads, "deepstack_visual_indexes": self.deepstack_blocks}
+
     def shapes(self, output_width: int) -> dict[str, Shape]:
         merged = self.width * self.merge**2
         block = (
@@ -148,11 +162,10 @@ class Tower:
         )
 
 
-def settings_of(decoder: Decoder, tower: Tower | None, is_vl: bool = True) -> dict[str, Any]:
+def settings_of(decoder: Decoder, tower: Tower | None, model_type: str = "qwen3_vl") -> dict[str, Any]:
     """What the two `from_shapes` read from a config."""
     text = {"rope_theta": decoder.theta, "mrope_section": decoder.rope_sections, "rms_norm_eps": decoder.eps}
-    vision = {"num_heads": tower.heads, "deepstack_visual_indexes": tower.deepstack_blocks} if tower else {}
-    return {"model_type": "qwen3_vl" if is_vl else "qwen3", "text_config": text, "vision_config": vision}
+    return {"model_type": model_type, "text_config": text, "vision_config": tower.settings if tower else {}}
 
 
 @dataclass(frozen=True)
@@ -163,19 +176,20 @@ class TextEncoder(Architecture):
     tower: Tower | None = None
     has_final_norm: bool = True  # most families need neither this nor the head, but generation does
     has_head: bool = False
-    lacks_tower: bool = False  # it is Qwen3-VL, but saved for text alone
+    lacks_tower: bool = False  # it is a VL model, but saved for text alone
 
     role = "text encoder"
+    generation: ClassVar[str] = "Qwen3"
     signature = ("model.layers.0.self_attn.q_norm.weight", "model.layers.0.mlp.gate_proj.weight")
     released_depths: ClassVar = {2560: 36, 4096: 36}
     ignored_prefixes = ("rotary_emb.", "model.rotary_emb.", "model.visual.rotary_pos_emb.")
-    renames = (
+    renames: ClassVar[tuple[tuple[str, str], ...]] = (
         (r"^language_model\.lm_head\.", "lm_head."),
         (r"^language_model\.(model\.)?", "model."),
         (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
         (r"^vision_tower\.", "visual."),
     )
-    other_names: ClassVar = {
+    other_names: ClassVar[dict[str, tuple[str, ...]]] = {
         "model.*": ("model.language_model.*",),
         "model.visual.*": ("visual.*",),
         "lm_head": ("model.lm_head",),
@@ -187,7 +201,7 @@ class TextEncoder(Architecture):
 
     @property
     def kind(self) -> str:
-        return "Qwen3-VL" if self.tower or self.lacks_tower else "Qwen3"
+        return self.generation + "-VL" * bool(self.tower or self.lacks_tower)
 
     @property
     def can_generate(self) -> bool:
@@ -217,7 +231,7 @@ class TextEncoder(Architecture):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return settings_of(self.decoder, self.tower, is_vl=bool(self.tower or self.lacks_tower))
+        return settings_of(self.decoder, self.tower, re.sub("[.-]", "_", self.kind.lower()))
 
     def is_resident(self, name: str) -> bool:
         return name.startswith("model.layers.")

@@ -106,14 +106,17 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
         self._refuse_unreadable(pictures, others, chat)
         if prevent_empty_text:
             text = text or " "
+        edition, markers = self.family, ""
+        if llama_template is None and len(images) == 1:  # as from TextEncodeQwenImageEdit
+            edition = self.family.editions[-1]
         if llama_template not in (None, "{}") and (markers := self._leading_markers(text, len(images))):
-            if len(pictures) > len(images):
-                warn("One of the images is a batch. As in ComfyUI, the encoder sees only its first picture.")
-                pictures = [batch[:1] for batch in images]
             llama_template, text = llama_template.replace("{}", markers + "{}"), text.removeprefix(markers)
+        if (markers or edition is not self.family) and len(pictures) > len(images):
+            warn("One of the images is a batch. As in ComfyUI, the encoder sees only its first picture.")
+            pictures = [batch[:1] for batch in images]
         family = replace(
             self.family,
-            template=self._template(chat, llama_template, thinking),
+            template=self._template(_CHAT_TURN if chat else edition.template, llama_template, thinking),
             trained_length=None if chat else self.family.trained_length,
         )
         raw = bool(text) and (skip_template or llama_template == "{}")  # an empty text needs the template around it
@@ -137,8 +140,7 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
         found = re.match(f"(?:{marker}){{{images}}}", text)
         return found[0] if found else ""
 
-    def _template(self, chat: bool, llama_template: str | None, thinking: bool | None) -> Template:
-        template = _CHAT_TURN if chat else self.family.template
+    def _template(self, template: Template, llama_template: str | None, thinking: bool | None) -> Template:
         if llama_template not in (None, "{}"):
             opening, *closings = llama_template.split("{}")
             if len(closings) != 1:
@@ -146,7 +148,7 @@ class SequenceTokenizer(host.SkipsConstructor, sd1_clip.SDTokenizer):
             # The caller's template brings its own image markers.
             marker = None if template.image_marker is None else ""
             template = Template(opening, closings[0], template.empty_prompt, marker)
-        if thinking is None:
+        if thinking is None or (self.family.encoder and self.family.encoder.kind == "Qwen2.5-VL"):  # it never thinks
             return template
         return replace(
             template, closing=template.closing.removesuffix(_NO_THINKING) + ("" if thinking else _NO_THINKING)

@@ -48,6 +48,8 @@ def encode_prompts(
             f"The references were prepared for {FAMILIES[references.family].title}, but the CLIP is {family.title}'s. "
             "Connect the same CLIP to QwenBridge Images and QwenBridge Encode."
         )
+    if references is not None and references.is_first_edition:
+        family = family.editions[-1]
     image_tokens = references.vision.token_counts if references is not None and references.vision is not None else []
     # Both are tokenized first, so that a fault in the second is found before an encoder has run.
     positive, positive_ids = _tokenize(family, "prompt", prompt, image_tokens, overflow, raw)

@@ -1,10 +1,10 @@
-"""Qwen3-VL's image processor: resize to whole tokens, normalise, and cut into patches."""
+"""The image processor of Qwen3-VL and Qwen2.5-VL: resize to whole tokens, normalise, and cut into patches."""
 
 import json
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import QwenBridgeError
+from ..families import Family, get_family
 from ..notices import notify
 from .arguments import folder_path, is_whole, listed, refuse_argument
 from .pixels import ImageLike, Size, as_list, checked_array, to_pillow
@@ -29,6 +30,16 @@ _SIZE_NAMES = {
     "max_pixels": "max_pixels",
 }
 _SWITCHES = ("do_resize", "do_rescale", "do_normalize")
+# By kind of encoder, the settings that are not Qwen3-VL's.
+_OTHER_SETTINGS: dict[str, dict[str, Any]] = {
+    "Qwen2.5-VL": {
+        "min_pixels": 56 * 56,
+        "max_pixels": 3584 * 3584,
+        "patch_size": 14,
+        "image_mean": (0.48145466, 0.4578275, 0.40821073),
+        "image_std": (0.26862954, 0.26130258, 0.27577711),
+    }
+}
 
 
 @dataclass(frozen=True)
@@ -68,8 +79,20 @@ class ImageProcessor:
                 raise QwenBridgeError(f"The image processor's {name} is {getattr(self, name)!r}. Give {wanted}.")
 
     @classmethod
-    def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor":
-        """The settings saved in a model folder, at its top or under `processor/`."""
+    def for_family(cls, family: str | Family) -> "ImageProcessor":
+        """With the settings that come with the family's vision tower."""
+        use = get_family(family).encoder
+        return cls(**_OTHER_SETTINGS.get(use.kind, {})) if use else cls()
+
+    @classmethod
+    def of_stock_nodes(cls, family: Family) -> "ImageProcessor":
+        """The same, but resampling as ComfyUI's encoder for the family does."""
+        assert family.encoder is not None
+        return replace(cls.for_family(family), resample=Image.Resampling[family.encoder.resample])
+
+    @classmethod
+    def from_folder(cls, folder: str | os.PathLike[str], family: str | Family | None = None) -> "ImageProcessor":
+        """The settings saved in a model folder, at its top or under `processor/`. Any others are the family's."""
         saved = _read_settings(folder_path(folder))
         size = saved.get("size") or {}
         if not isinstance(size, dict) or any(size[key] is not None for key in size.keys() - _SIZE_NAMES.keys()):
@@ -81,7 +104,7 @@ class ImageProcessor:
             for name, value in settings.items()
             if value is not None
         }
-        return cls(**given)
+        return replace(cls() if family is None else cls.for_family(family), **given)
 
     def __call__(self, images: ImageLike | Sequence[ImageLike]) -> VisionInput:
         """Pillow images, or [H, W, C] arrays of uint8 or of floats in 0..1. RGB floats are rounded only to resize."""
@@ -166,5 +189,5 @@ def _read_settings(folder: Path) -> dict[str, Any]:
             if not isinstance(settings, dict):
                 raise QwenBridgeError(f"In {path}, image_processor holds no settings. Download it again.")
             return settings
-    notify(f"{folder.name} has no preprocessor_config.json, so images get Qwen3-VL's usual settings.")
+    notify(f"{folder.name} has no preprocessor_config.json, so images get the usual settings.")
     return {}

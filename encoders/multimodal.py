@@ -1,4 +1,4 @@
-"""Prompts and their images as one batch for a Qwen3-VL model. Needs no ComfyUI, torch or transformers."""
+"""Prompts and their images as one batch for a Qwen VL model. Needs no ComfyUI, torch or transformers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from .prompt import PromptTokenizer
 class MultimodalBatch:
     input_ids: NDArray[np.int64]  # [prompts, length]
     attention_mask: NDArray[np.int64]  # [prompts, length]: 0 over padding
-    pixel_values: NDArray[np.float32]  # [patches of all images, 1536]
+    pixel_values: NDArray[np.float32]  # [patches of all images, numbers in a patch]
     image_grid_thw: NDArray[np.int64]  # [images of all prompts, 3]
 
 
@@ -39,7 +39,8 @@ def encode_with_images(
     if not are_lists or len(images) != len(texts) or not all(isinstance(group, list | tuple) for group in images):
         raise QwenBridgeError("Give a list of prompts, and for each a list of its images, which may be empty.")
     if processor is None:
-        processor = ImageProcessor() if tokenizer.folder is None else ImageProcessor.from_folder(tokenizer.folder)
+        family, folder = tokenizer.family, tokenizer.folder
+        processor = ImageProcessor.for_family(family) if folder is None else ImageProcessor.from_folder(folder, family)
     vision = processor([image for group in images for image in group])
     counts = iter(vision.token_counts)
     batch = tokenizer.encode_batch(texts, image_tokens=[list(islice(counts, len(group))) for group in images], raw=raw)

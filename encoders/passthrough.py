@@ -19,11 +19,12 @@ from .vocabulary import qwen_vocabulary
 def id_extras(family: Family, tokens: Tokens) -> dict[str, Any]:
     """What every conditioning of the pack carries: core's `text_input_ids`, and the prompt with its pads expanded."""
     ids, images = sequence_ids(tokens), sequence_images(tokens)
-    processor = ImageProcessor()
+    processor = ImageProcessor.for_family(family)
     sizes = [processor.resized_size((image.shape[2], image.shape[1])) for image in images]
     image_tokens = [width * height // (processor.patch_size * processor.merge_size) ** 2 for width, height in sizes]
     text = qwen_vocabulary().decode(ids)
-    templated = text.startswith(opening_text(family.template, len(images))) and text.endswith(family.template.closing)
+    openings = tuple(opening_text(each.template, len(images)) for each in family.editions)
+    templated = text.startswith(openings) and text.endswith(family.template.closing)
     prompt = Prompt(family.name, expand_image_pads(ids, image_tokens), raw=not templated)
     return {"text_input_ids": torch.tensor([ids], dtype=torch.int64), CONDITIONING_KEY: Prepared(prompt)}
 

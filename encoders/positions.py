@@ -1,4 +1,4 @@
-"""Where each token of a Qwen3-VL sequence lies on the three rotary axes: time, row and column."""
+"""Where each token of a Qwen VL sequence lies on the three rotary axes: time, row and column."""
 
 import itertools
 from collections.abc import Sequence

@@ -24,9 +24,9 @@ class Prompt:
 
 @dataclass(frozen=True, eq=False)
 class VisionInput:
-    """Images as the Qwen3-VL vision tower takes them."""
+    """Images as a vision tower takes them."""
 
-    pixel_values: NDArray[np.float32]  # [patches of all images, 1536], each 2 x 2 block consecutive
+    pixel_values: NDArray[np.float32]  # [patches of all images, numbers in one], each 2 x 2 block consecutive
     image_grid_thw: NDArray[np.int64]  # [images, 3]: 1, rows and columns of patches
     merge_size: int = 2
 
@@ -55,6 +55,7 @@ class References:
     latents: tuple["torch.Tensor", ...] = ()  # core's `reference_latents`; filled in by the Images node
     # Left, top, right and bottom of the first image in the target, where it was mirrored outward to whole tokens.
     crop: tuple[int, int, int, int] | None = None
+    is_first_edition: bool = False  # prepared for the family's `first_edition`, which has another template too
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,7 @@ def encode_references(
     height: int,
     resolution: int,
     layout: Layout | None,
+    first_edition: bool = False,
 ) -> References:
     """Every image of every [B, H, W, C] batch as a reference, with `latents` as stock models expect them."""
     encoder = _checked_vae(family, vae) if reference_rule(family).uses_vae else None
@@ -39,7 +40,9 @@ def encode_references(
             "Check the node that made it; a mask needs Convert Mask to Image."
         )
     arrays = [image.detach().float().cpu().numpy() for batch in batches for image in batch]
-    references = prepare_references(family, arrays, width=width, height=height, resolution=resolution, layout=layout)
+    references = prepare_references(
+        family, arrays, width=width, height=height, resolution=resolution, layout=layout, first_edition=first_edition
+    )
     if max(references.width, references.height) > MAX_PICTURE_SIDE:
         raise QwenBridgeError(
             f"Following image 1, the new picture would be {references.width} x {references.height}. "

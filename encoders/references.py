@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -78,6 +78,18 @@ def _two_areas(request: _Request) -> References:
     return references_two_areas.prepare(request.family, request.images, request.target, request.resolution)
 
 
+def _seen_small(request: _Request) -> References:
+    return references_latent.prepare_without_alpha(
+        request.family, request.images, request.target, request.resolution, references_latent.SMALL_SIDE
+    )
+
+
+def _seen_whole(request: _Request) -> References:
+    return references_latent.prepare_without_alpha(
+        request.family, request.images, request.target, request.resolution, request.resolution
+    )
+
+
 _RULES = {
     "patch_budget": Rule(
         _patch_budget,
@@ -92,6 +104,8 @@ _RULES = {
         _whole_or_capped, references_latent.CAPPED_STEP, "only shrinks, and leaves a single image four times that area"
     ),
     "two_areas": Rule(_two_areas, references_two_areas.TARGET_STEP, "also enlarges"),
+    "seen_small": Rule(_seen_small, references_two_areas.TARGET_STEP, "also enlarges"),
+    "seen_whole": Rule(_seen_whole, references_two_areas.TARGET_STEP, "also enlarges"),
 }
 
 
@@ -119,13 +133,19 @@ def prepare_references(
     height: int = 0,
     resolution: int = DEFAULT_RESOLUTION,
     layout: Layout | str | Sequence[Sequence[float]] | None = None,
+    first_edition: bool = False,
 ) -> References:
     """Size `images`, each from Pillow or [H, W, 1, 3 or 4] in 0..1 or uint8, as the family's authors do.
 
     With `width` and `height` 0 the target follows the first image. `resolution` is the side of the square whose
     area each reference gets, or 0 for its own size; a family that sizes them by the target has no use for it.
+    `first_edition` is for the family's earliest editing model, where that takes its image in another way.
     """
     family = get_family(family)
+    if first_edition and family.first_edition is None:
+        warn(f"All variants of {family.title} take images in one way, so first_edition has no effect.")
+    elif first_edition and family.first_edition:
+        family = family.first_edition
     rule = reference_rule(family)
     target = _checked_target(family, whole_number("width", width), whole_number("height", height), rule.size_step)
     resolution = whole_number("resolution", resolution)
@@ -144,7 +164,8 @@ def prepare_references(
         if not rule.keeps_alpha and _has_transparency(image):
             warn(f"{family.title} reads no transparency, so it sees image {number} over white.")
             arrays[number - 1] = without_transparency(image)
-    return rule.prepare(_Request(family, arrays, target, resolution, layout))
+    references = rule.prepare(_Request(family, arrays, target, resolution, layout))
+    return replace(references, is_first_edition=family == FAMILIES[family.name].first_edition)
 
 
 def without_transparency(image: np.ndarray) -> np.ndarray:

@@ -14,7 +14,8 @@ from .pixels import Size, crop_centre, to_pillow
 from .prepared import References
 
 CAPPED_STEP = 16
-COMMON_AREA_STEP = 32  # one vision token
+COMMON_AREA_STEP = 32  # one of Qwen3-VL's tokens
+SMALL_SIDE = 384  # of the square whose area an image gets, where the vision tower sees it smaller than the VAE does
 
 # The authors of the capped rule refuse references that are smaller or longer than this.
 _SHORTEST_SIDE = 64
@@ -59,6 +60,20 @@ def prepare_common_area(
     processor = ImageProcessor()  # it enlarges only what has under 256 x 256 pixels
     seen = tuple(np.array(processor.resize(over_white(picture), number)) for number, picture in enumerate(pictures, 1))
     return References(family.name, *(target or sizes[0]), tuple(map(np.array, pictures)), seen, processor(seen))
+
+
+def prepare_without_alpha(
+    family: Family, images: Sequence[np.ndarray], target: Size | None, resolution: int, seen_side: int
+) -> References:
+    """The same in RGB. The vision tower's copy is scaled from the original, to about `seen_side` squared."""
+    processor, pictures, seen = ImageProcessor.for_family(family), [], []
+    for number, image in enumerate(images, 1):
+        sizes = (_common_area_size(image, side, number) for side in (resolution, seen_side))
+        picture, copy = (to_pillow(image, "RGB").resize(size, Image.Resampling.LANCZOS) for size in sizes)
+        pictures.append(picture)
+        seen.append(np.array(processor.resize(copy, number)))
+    arrays = tuple(map(np.array, pictures))
+    return References(family.name, *(target or pictures[0].size), arrays, tuple(seen), processor(seen))
 
 
 def _common_area_size(image: np.ndarray, resolution: int, number: int) -> Size:

@@ -11,22 +11,20 @@ from ..families import Family
 from .image_processor import ImageProcessor
 from .pixels import Size, to_pillow
 from .prepared import References
-from .references_latent import check_area
+from .references_latent import SMALL_SIDE, check_area
 
 TARGET_STEP = 16
 _VAE_STEP = 8
-_TOWER_SIDE = 384
 
 
 def prepare(family: Family, images: Sequence[np.ndarray], target: Size | None, resolution: int) -> References:
-    assert family.encoder is not None
-    processor = ImageProcessor(resample=Image.Resampling[family.encoder.resample])
+    processor = ImageProcessor.of_stock_nodes(family)
     pictures, seen = [], []
     for number, image in enumerate(images, 1):
         check_area(size := _size(image, resolution, _VAE_STEP), number)
         levels = np.asarray(to_pillow(image, "RGB"))
         pictures.append(averaged(levels, size))
-        small = Image.fromarray(averaged(levels, _size(image, _TOWER_SIDE, 1)))
+        small = Image.fromarray(averaged(levels, _size(image, SMALL_SIDE, 1)))
         seen.append(np.array(processor.resize(small, number)))
     target = target or _size(images[0], resolution, TARGET_STEP)
     return References(family.name, *target, tuple(pictures), tuple(seen), processor(seen))

@@ -142,8 +142,8 @@ def _characters(ids: list[int]) -> list[tuple[str, list[int]]]:
 def _mark_template(pieces: list[Piece], family: Family) -> None:
     """Tell the template's own words, such as "user", from the prompt. A token that holds some of both is prompt."""
     text = "".join(piece["text"] for piece in pieces)
-    opening = opening_text(family.template, images=sum(piece["role"] == "image" for piece in pieces))
-    start = len(opening) if text.startswith(opening) else 0
+    images = sum(piece["role"] == "image" for piece in pieces)
+    start = len(next(filter(text.startswith, (opening_text(each.template, images) for each in family.editions)), ""))
     end = len(text.removesuffix(family.template.closing))
     for piece, piece_end in zip(pieces, accumulate(len(piece["text"]) for piece in pieces), strict=True):
         if piece["role"] == "prompt" and (piece_end <= start or piece_end - len(piece["text"]) >= end):

@@ -1,4 +1,4 @@
-"""Generates text with a Qwen3 or Qwen3-VL text encoder, one token at a time."""
+"""Generates text with a text encoder, one token at a time."""
 
 from collections.abc import Generator
 from dataclasses import dataclass

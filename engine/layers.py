@@ -96,6 +96,31 @@ def gelu_tanh(x: mx.array) -> mx.array:
     return x * mx.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
+def _gelu_gate(x: mx.array) -> mx.array:
+    """As in `gelu_tanh`, in fewer steps: MLX ends a kernel at a depth of eleven operations."""
+    return mx.sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * mx.square(x)))
+
+
+@fused
+def _gelu_of_sum(values: mx.array, scale: mx.array, bias: mx.array, factor: mx.array, dtype: str) -> mx.array:
+    x = values * scale + bias
+    return (x * factor * _gelu_gate(x)).astype(getattr(mx, dtype))
+
+
+@fused
+def _gelu_bounds(values: mx.array, scale: mx.array, bias: mx.array) -> mx.array:
+    """No result is larger than its input, or under -0.17."""
+    return mx.maximum(values * scale + bias, 0.17).astype(mx.bfloat16)
+
+
+def gelu_tanh_of_sum(product: Scaled, bias: Scaled, runtime: Runtime) -> Scaled:
+    """Of `Linear.terms`. As for `swiglu`, float16 takes a pass more, to measure each row."""
+    inputs = product.values, product.scale, bias.values
+    if runtime.precision != "float16":
+        return Scaled(_gelu_of_sum(*inputs, mx.array(1.0), runtime.precision))
+    return measured(_gelu_bounds(*inputs), lambda factor: _gelu_of_sum(*inputs, factor, "float16"))
+
+
 def heads(x: mx.array, head_width: int = HEAD_WIDTH) -> mx.array:
     """[T, heads * head width] to [1, heads, T, head width]."""
     return x.reshape(1, len(x), -1, head_width).transpose(0, 2, 1, 3)

@@ -29,6 +29,11 @@ class Linear:
     def outputs(self) -> int:
         return sum(matrix.shape[0] for matrix in self.matrices)
 
+    def terms(self, x: Scaled) -> tuple[Scaled, Scaled]:
+        """The product and the bias, for a kernel that reads the product anyway to add up."""
+        assert self.bias is not None
+        return replace(self, bias=None).scaled(x), Scaled(self.bias)
+
     def scaled(self, x: Scaled) -> Scaled:
         return self.split(x, [self.outputs])[0]
 

@@ -1,4 +1,4 @@
-"""The Qwen3 decoder: a text encoder, the prompt enhancer's model, and the backbone of a denoiser that reads ids."""
+"""The decoder of Qwen3 and Qwen2.5: a text encoder, a chat model, and the backbone of a denoiser that reads ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,18 @@ import numpy as np
 
 from ..checkpoints import qwen
 from ..families import IMAGE_PAD_ID
-from .layers import ALL_TOKENS, Attention, KeysValues, attended, for_linears, head_norm, keys_values, rms_norm, swiglu
+from .layers import (
+    ALL_TOKENS,
+    Attention,
+    KeysValues,
+    attended,
+    for_linears,
+    head_norm,
+    heads,
+    keys_values,
+    rms_norm,
+    swiglu,
+)
 from .rope import Rope, frequencies_float32
 from .scaled import Scaled
 from .step import Ids
@@ -23,8 +34,12 @@ class DecoderLayer:
         self.k_proj = weights.linear("self_attn.k_proj")
         self.v_proj = weights.linear("self_attn.v_proj")
         self.o_proj = weights.linear("self_attn.o_proj")
-        self.q_norm = head_norm(weights, "self_attn.q_norm", dimensions.eps)
-        self.k_norm = head_norm(weights, "self_attn.k_norm", dimensions.eps)
+        self.q_norm, self.k_norm = (
+            head_norm(weights, f"self_attn.{name}", dimensions.eps)
+            if dimensions.has_head_norms
+            else lambda x: heads(x.array(weights.runtime.dtype), dimensions.head_width)
+            for name in ("q_norm", "k_norm")
+        )
         self.post_attention_layernorm = rms_norm(weights, "post_attention_layernorm", dimensions.eps)
         self.gate_proj = weights.linear("mlp.gate_proj")
         self.up_proj = weights.linear("mlp.up_proj")
@@ -78,9 +93,10 @@ class Decoder:
         return Embedded(embeddings, image_tokens, vision[1:])
 
     def rope(self, positions: Ids) -> Rope:
-        """`positions` is [T, 3]: time, row and column, all equal for text. The axes take turns among frequencies."""
+        """`positions` is [T, 3]: time, row and column, all equal for text. Each frequency follows one of the axes."""
         frequencies = frequencies_float32(self.dimensions.head_width, self.dimensions.theta)
-        axes = np.zeros(len(frequencies), dtype=int)
+        axes, sections = np.zeros(len(frequencies), dtype=int), self.dimensions.rope_sections
         for axis in (1, 2):
-            axes[axis : 3 * self.dimensions.rope_sections[axis] : 3] = axis
+            in_turns, in_a_run = slice(axis, 3 * sections[axis], 3), slice(sum(sections[:axis]), None)
+            axes[in_turns if self.dimensions.axes_take_turns else in_a_run] = axis
         return Rope.of(positions[:, axes].astype(np.float32) * frequencies, adjacent=False)

@@ -54,6 +54,7 @@ class Step(Generic[Text]):
     clean_references: bool = False  # references are at sigma 0, for a model that can take them either way
     controls: tuple[Control, ...] = ()
     guidance: Guidance | None = None
+    schedule: tuple[float, ...] = ()  # all of the run's sigmas, where they are known
 
     @property
     def prompts(self) -> tuple[Any, ...]:

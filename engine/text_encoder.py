@@ -1,4 +1,4 @@
-"""Qwen3 and Qwen3-VL as text encoders: ids in, the hidden states of some layers out."""
+"""Qwen's language models as text encoders: ids in, the hidden states of some layers out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -52,7 +52,7 @@ def clip_chat(clip: CLIP, request: Request) -> Chat:
 
 
 def _qwen3_chat(request: Request, generate: Generate, is_vl: bool) -> Chat:
-    """In the language model's own template, not the picture model's. Qwen3-VL's has no switch for thinking."""
+    """In the language model's own template, not the picture model's. A VL model's has no switch for thinking."""
     vocabulary = qwen_vocabulary()
     closing = "<|im_end|>\n<|im_start|>assistant\n" + ("" if request.thinking or is_vl else "<think>\n\n</think>\n\n")
     ids = vocabulary.encode_parts(

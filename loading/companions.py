@@ -60,7 +60,12 @@ def open_encoder(name: str | Path, family: Family, text_width: int | None = None
             f"{path.name} ends after layer {depth} with no final norm, so it looks like one shard of several, and "
             f"{family.title} counts its layers from the end. Use the whole encoder: {wanted}."
         )
-    if encoder.kind != family.encoder.kind:
+    if encoder.kind != family.encoder.kind and family.encoder.vision:
+        warn(
+            f"{path.name} has no vision tower, so it may be plain {encoder.kind}. {family.title} was trained with "
+            f"{family.encoder.kind}: if pictures do not follow the prompt, choose {wanted}."
+        )
+    elif encoder.kind != family.encoder.kind:
         warn(
             f"{path.name} is {encoder.kind}, and {family.title} was trained with {family.encoder.kind}. As in ComfyUI, "
             "its vision tower is not used."

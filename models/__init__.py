@@ -23,6 +23,7 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.containers import open_source
 from ..checkpoints.identify import Components, find_components
 from ..checkpoints.qwen import TextEncoder
+from ..checkpoints.qwen25 import Qwen25Encoder
 from ..families import FAMILIES, Family
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def architectures() -> tuple[type[Architecture], ...]:
     """In the order to try them. A denoiser may contain a text encoder, so denoisers come first."""
     denoisers, vaes = ([_part(name, "tensors", "ARCHITECTURE") for name in names] for names in (FAMILIES, _VAE_KINDS))
     controls = (_part(name, "control_tensors", "ARCHITECTURE") for name, family in FAMILIES.items() if family.control)
-    return *controls, *denoisers, TextEncoder, *vaes
+    return *controls, *denoisers, TextEncoder, Qwen25Encoder, *vaes
 
 
 def small_architectures() -> list[Architecture]:

@@ -56,6 +56,13 @@ class Images(Node):
                     optional=True,
                     tooltip=f"{family_titles.WITH_LAYOUT} only: where each image goes, from QwenBridge Layout.",
                 ),
+                io.Boolean.Input(
+                    "first_edition",
+                    default=False,
+                    optional=True,
+                    tooltip=f"On only for the first {family_titles.FIRST_EDITIONS}, without a date in its name. "
+                    "It takes one image, and sees it larger than its successors do.",
+                ),
             ],
             outputs=[
                 ReferencesSocket.Output(display_name="references", tooltip="For QwenBridge Encode."),
@@ -81,11 +88,19 @@ class Images(Node):
         batch_size: int,
         vae: VAE | None = None,
         layout: Layout | None = None,
+        first_edition: bool = False,
     ) -> io.NodeOutput:
         connected = {name: batch for name in IMAGE_NAMES if (batch := images.get(name)) is not None}
         batches = list(connected.values())
         references = encode_references(
-            family_of(clip), batches, vae, width=width, height=height, resolution=resolution, layout=layout
+            family_of(clip),
+            batches,
+            vae,
+            width=width,
+            height=height,
+            resolution=resolution,
+            layout=layout,
+            first_edition=first_edition,
         )
         _mention_renumbering(connected)
         pictures = previews(references)

@@ -42,8 +42,8 @@ class Sampler(Node):
                 io.Combo.Input(
                     "recipe",
                     options=[AUTO, *all_recipes()],
-                    tooltip="auto goes by the file's tensors, name and metadata. If they do not say the variant, "
-                    "choose the one that the file was made from.",
+                    tooltip="auto goes by the file's tensors, name and metadata, and by the name of a Lightning LoRA. "
+                    "If they do not say the variant, choose the one that the file was made from.",
                 ),
                 io.Int.Input("steps", default=0, min=0, max=1000, tooltip="0 takes the recipe's."),
                 io.Float.Input(
@@ -78,8 +78,9 @@ class Sampler(Node):
         notify(str(origin.engine))
         recipes = all_recipes().values()
         variant = origin.bridge.variant(model.model.model_config.unet_config)
-        chosen = choose_recipe(recipe, recipes, origin.bridge.family, origin.file_name, origin.metadata, variant)
-        mention_distilled_loras(chosen, recipes, lora_names())
+        family, loras = origin.bridge.family, list(lora_names())
+        chosen = choose_recipe(recipe, recipes, family, origin.file_name, origin.metadata, variant, loras)
+        mention_distilled_loras(chosen, recipes, loras)
         model = add_guard(model.clone(), origin)
         expect_size(model, asked_size(latent_image))
         report_cost(model, origin.engine)

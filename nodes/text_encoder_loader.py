@@ -19,7 +19,7 @@ class TextEncoderLoader(Node):
             node_id="QwenBridgeTextEncoderLoader",
             display_name="QwenBridge Text Encoder Loader",
             category=CATEGORY,
-            description="Loads a Qwen3 or Qwen3-VL text encoder as a CLIP, on MLX or torch, "
+            description="Loads a Qwen3, Qwen3-VL or Qwen2.5-VL text encoder as a CLIP, on MLX or torch, "
             "for use beside any other model loader.",
             has_intermediate_output=True,
             inputs=[

@@ -22,6 +22,7 @@ class Recipe:
     words: str  # a pattern for what says this variant in a name, as `names.words_of` spells it
     plain_name: str | None = None  # a pattern for its official name, without separators, if that has no such word
     is_distilled: bool = False
+    is_lora: bool = False  # for any variant, so where a name says this too, the variant does not count
     steps: int
     cfg: float
     schedule: Schedule
@@ -31,6 +32,7 @@ class Recipe:
     noise_clip: float | None = None  # of the noise that the sampler adds at each step
     for_one_reference: Mapping[str, Any] = field(default_factory=dict)  # fields that differ when editing one image
     patch_model: Callable[[Any], Any] | None = None  # gives the MODEL to sample with, where the variant needs a patch
+    reference_method: str | None = None  # for references that come without one
 
     def for_references(self, count: int) -> "Recipe":
         return replace(self, **self.for_one_reference) if count == 1 else self
@@ -47,13 +49,15 @@ def choose_recipe(
     file_name: str | None,
     metadata: Mapping[str, str],
     variant: str | None = None,
+    lora_names: Iterable[str] = (),
 ) -> Recipe:
-    """The recipe `name`. For `auto` it is the `variant` that the tensors tell, or else as metadata or name say."""
+    """The recipe `name`. For `auto` it is a LoRA's, the `variant` that the tensors tell, or as metadata or name say."""
     fitting = {recipe.name: recipe for recipe in recipes if recipe.family == family}
     remedy = f"Set recipe to one of: {', '.join(fitting)}."
     if name == AUTO:
         by_tensors = (variant, "the model has that variant's tensors") if variant else None
-        if (found := by_tensors or _from_file(fitting.values(), names.stem_of(file_name or ""), metadata)) is None:
+        found = _from_loras(fitting.values(), lora_names) or by_tensors
+        if (found := found or _from_file(fitting.values(), names.stem_of(file_name or ""), metadata)) is None:
             raise QwenBridgeError(
                 f"recipe=auto cannot tell which {family.title} variant {file_name or 'this model'} is: "
                 f"its name and metadata point to no single one, and all variants have the same shapes. {remedy}"
@@ -77,6 +81,14 @@ def variant_metadata(
     return {RECIPE_METADATA: found[0]} if found and found[0] in fitting else {}
 
 
+def _from_loras(recipes: Collection[Recipe], lora_names: Iterable[str]) -> tuple[str, str] | None:
+    for lora_name in lora_names:
+        for recipe in recipes:
+            if recipe.is_lora and (words := names.says(names.stem_of(lora_name), recipe.words)):
+                return recipe.name, f'the name of the LoRA {lora_name} says "{words}"'
+    return None
+
+
 def _from_file(recipes: Collection[Recipe], stem: str, metadata: Mapping[str, str]) -> tuple[str, str] | None:
     """A recipe's name and the reason for it. The first source that says anything decides, and must be clear."""
     if named := metadata.get(RECIPE_METADATA):
@@ -86,6 +98,7 @@ def _from_file(recipes: Collection[Recipe], stem: str, metadata: Mapping[str, st
             return recipe.name, "the file has that variant's official name"
     for source, text in (("name", stem), ("title in its metadata", metadata.get(_TITLE_METADATA, ""))):
         said = [(recipe, words) for recipe in recipes if (words := names.says(text, recipe.words))]
+        said = [each for each in said if each[0].is_lora] or said
         few_steps = names.says_few_steps(text)
         if names.says_undistilled(text) or len(said) > 1:
             return None
@@ -105,7 +118,8 @@ def mention_distilled_loras(recipe: Recipe, recipes: Iterable[Recipe], lora_name
         stem = names.stem_of(lora_name)
         said = (names.says_few_steps(stem), *(names.says(stem, each.words) for each in distilled))
         if (words := next(filter(None, said), None)) and not names.says_undistilled(stem):
-            other = f"set recipe to {distilled[0].name}, or " if distilled else ""
+            named = [each for each in distilled if names.says(stem, each.words)] or distilled
+            other = f"set recipe to {named[0].name}, or " if named else ""
             warn(
                 f'The name of the LoRA {lora_name} says "{words}", and {recipe.name} is a base recipe. '
                 f"If the LoRA is for few steps, {other}set steps and cfg as its authors advise."

@@ -61,8 +61,7 @@ def sample(
         cfg,
         _sampler(recipe),
         sigmas,
-        positive,
-        negative,
+        *(_with_method(each, recipe.reference_method) for each in (positive, negative)),
         start,
         noise_mask=_noise_mask(latent, start),
         callback=latent_preview.prepare_callback(model, steps),
@@ -78,6 +77,11 @@ def _input_images(conditioning: Conditioning) -> int:
     references = getattr(extras.get(CONDITIONING_KEY), "references", None)
     batches: list[torch.Tensor] = extras.get("reference_latents") or []
     return sum(map(len, batches)) - (references is not None and references.has_layout)
+
+
+def _with_method(conditioning: Conditioning, method: str | None) -> Conditioning:
+    defaults = {"reference_latents_method": method} if method else {}
+    return [[tensor, defaults | extras] for tensor, extras in conditioning]
 
 
 def _sampler(recipe: Recipe) -> comfy.samplers.Sampler:

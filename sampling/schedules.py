@@ -3,6 +3,7 @@
 torch is imported late, here and in each family's recipes, so that a file's variant can be told without it.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -36,3 +37,12 @@ def falling(steps: int) -> "torch.Tensor":
 
 def shifted(sigmas: "torch.Tensor", shift: float) -> "torch.Tensor":
     return shift * sigmas / (1 + (shift - 1) * sigmas)
+
+
+def stretched(steps: int, tokens: int) -> "torch.Tensor":
+    """The Qwen team's. The shift grows with the picture, and the curve is stretched to end at 0.02, then 0."""
+    mu = 0.5 + (0.9 - 0.5) * (tokens - 256) / (8192 - 256)
+    sigmas = shifted(falling(steps), math.exp(mu))
+    if steps > 1:
+        sigmas[:-1] = 1 - (1 - sigmas[:-1]) * (1 - 0.02) / (1 - sigmas[-2])
+    return sigmas.float()

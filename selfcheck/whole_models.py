@@ -13,6 +13,7 @@ from ..checkpoints.architecture import Architecture, Denoiser, Vae, by_block, is
 from ..checkpoints.memory import Plan
 from ..checkpoints.memory_plan import Job
 from ..checkpoints.qwen import Decoder, TextEncoder, Tower
+from ..checkpoints.qwen25 import DECODER, Qwen25Encoder, WindowedTower
 from ..encoders.positions import patch_positions, text_positions
 from ..engine import text_encoder
 from ..engine.adapters import Branch, Patch, Rows
@@ -39,6 +40,10 @@ _DECODER = Decoder(128, 384, depth=2, heads=4, key_heads=1, vocabulary=_WORDS)
 _TOWER = Tower(width=144, mlp_width=208, depth=2, heads=2, positions=36, deepstack_blocks=(0,))
 _GENERATOR = TextEncoder(_DECODER, has_head=True)
 _ENCODER = TextEncoder(replace(_DECODER, width=64, vocabulary=IMAGE_PAD_ID + 1), _TOWER)  # with the special tokens
+_QWEN25 = Qwen25Encoder(
+    replace(DECODER, width=64, mlp_width=384, depth=2, heads=7, key_heads=1, vocabulary=IMAGE_PAD_ID + 1),
+    WindowedTower(width=160, mlp_width=212, depth=2, heads=2, window=56, full_blocks=(1,)),
+)
 
 
 def cases() -> Iterator[Case]:
@@ -48,6 +53,7 @@ def cases() -> Iterator[Case]:
         yield Case(denoiser.family.title, partial(_against_cpu, denoiser, _denoised), IN_A_MODEL)
     yield Case("text encoder", partial(_against_cpu, _ENCODER, _encoded), IN_A_MODEL)
     yield Case("vision tower", partial(_against_cpu, _ENCODER, _encoded_with_image), IN_A_MODEL)
+    yield Case("Qwen2.5-VL with an image", partial(_against_cpu, _QWEN25, _encoded_with_image), IN_A_MODEL)
     yield Case("text generation", partial(_against_cpu, _GENERATOR, _generated), IN_A_MODEL)
     for vae in (each for each in small if isinstance(each, Vae)):
         yield Case(f"VAE of {titles(vae.fits)}", partial(_against_cpu, vae, _through_vae), IN_A_MODEL, FLOAT32)
@@ -95,9 +101,10 @@ def _encoded(weights: Weights) -> Results:
 
 
 def _encoded_with_image(weights: Weights) -> Results:
-    rows, columns = (_TOWER.merge * side for side in _REFERENCE)
+    tower = weights.checkpoint.architecture.tower
+    rows, columns = (tower.merge * side for side in _REFERENCE)
     ids = np.insert(_ids(_TEXT), 3, [IMAGE_PAD_ID] * math.prod(_REFERENCE))
-    images = noise("pixels", rows * columns, 3 * 2 * _TOWER.patch**2), np.array([[1, rows, columns]])
+    images = noise("pixels", rows * columns, 3 * 2 * tower.patch**2), np.array([[1, rows, columns]])
     return [to_numpy(text_encoder.Model(weights)(ids, text_positions(ids.tolist(), [_REFERENCE]), (2,), images=images))]
 
 

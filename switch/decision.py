@@ -130,8 +130,8 @@ class _Judge:
         reached = {use.node for use in uses}
         by_conditioning = (source for source, meets in self._refused_conditioning.items() if reached & meets)
         for refused in (*self._passed_through(uses), *by_conditioning):
-            node_type = self.graph.type_of(refused)
-            if node_type not in family.tolerated_nodes and not REFUSED_NODES[node_type].model_takes(family):
+            node_type, inputs = self.graph.type_of(refused), self.graph.nodes[refused]["inputs"]
+            if node_type not in family.tolerated_nodes and not REFUSED_NODES[node_type].model_takes(family, inputs):
                 return self._refused(refused)
         if not (linked := self.graph.linked_outputs(node_id) - {0}):
             return self._moves("QwenBridgeModelLoader", model_name=file.name, quantize=self.quantize)
@@ -156,8 +156,9 @@ class _Judge:
 
         clip_type = self.graph.nodes[node_id]["inputs"]["type"]
         widths = {model.family: model.text_width for each in fed if isinstance(model := each.architecture, Denoiser)}
-        by_type = (family for family in widths or FAMILIES.values() if family.clip_type == clip_type)
-        family = next(iter(widths)) if len(widths) == 1 else next(by_type, None)
+        by_type = [family for family in widths or FAMILIES.values() if family.clip_type == clip_type]
+        by_type.sort(key=lambda family: not encoder_fits(encoder, family, widths.get(family)))  # two may share a type
+        family = next(iter(widths if len(widths) == 1 else by_type), None)
         if family is None:
             return stays("neither the model that it feeds nor its type tells one of QwenBridge's families.", False)
         if not encoder_fits(encoder, family, widths.get(family)):

@@ -16,7 +16,7 @@ class Refusal:
     except_values: Mapping[str, Any] = field(default_factory=dict)  # inputs with which the node asks for nothing new
     only_with: str = ""  # the start of the names of optional inputs, without which it asks for nothing new
     # Whether a family's model or encoder takes the node after all. A family's row may also name nodes that it does.
-    model_takes: Callable[[Family], bool] = lambda family: False
+    model_takes: Callable[[Family, Mapping[str, Any]], bool] = lambda family, inputs: False
     encoder_takes: Callable[[Family], bool] = lambda family: False
 
     def applies(self, inputs: Mapping[str, Any]) -> bool:
@@ -24,8 +24,12 @@ class Refusal:
         return not is_idle and (not self.only_with or any(name.startswith(self.only_with) for name in inputs))
 
 
-def _takes_references(family: Family) -> bool:
+def _takes_references(family: Family, inputs: Mapping[str, Any]) -> bool:
     return family.reference_rule is not None
+
+
+def _takes_method(family: Family, inputs: Mapping[str, Any]) -> bool:
+    return inputs.get("reference_latents_method") in family.other_reference_methods
 
 
 _PATCHES_INSIDE_THE_MODEL = (
@@ -63,7 +67,7 @@ REFUSED_NODES: dict[str, Refusal] = {
     "FluxKVCache": Refusal(),
     "LoraModelLoader": Refusal(except_values={"bypass": False}),
     "FluxKontextMultiReferenceLatentMethod": Refusal(
-        by_conditioning=True, except_values={"reference_latents_method": "index"}
+        by_conditioning=True, except_values={"reference_latents_method": "index"}, model_takes=_takes_method
     ),
     "ReferenceLatent": Refusal(by_conditioning=True, only_with="latent", model_takes=_takes_references),
     **dict.fromkeys(

@@ -1,4 +1,4 @@
-"""A Qwen3 or Qwen3-VL text encoder on MLX as ComfyUI's CLIP."""
+"""A text encoder on MLX as ComfyUI's CLIP."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,6 @@ import comfy.utils
 import numpy as np
 import torch
 from comfy.supported_models_base import ClipTarget
-from PIL import Image
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.memory_plan import Job
@@ -49,7 +48,7 @@ class MlxEncoder(MlxModule):
         super().__init__(Model, job, memory.choose_plan(job, quantize, precision), f"{key}.transformer.")
         self.family, self.use, self.quantize = family, family.encoder, quantize
         self.dtypes = {torch.float32}
-        self._layers = self.use.layers
+        self.reset_clip_options()
         self._recent: dict[tuple[Any, ...], Floats] = {}
 
     def load(self, patches: EnginePatches) -> None:
@@ -57,7 +56,7 @@ class MlxEncoder(MlxModule):
         super().load(patches)
 
     def reset_clip_options(self) -> None:
-        self._layers = self.use.layers
+        self._layers, self._final_norm = self.use.layers, self.use.final_norm
 
     def set_clip_options(self, options: dict[str, Any]) -> None:
         if (layer := options.get("layer")) is None:
@@ -68,7 +67,7 @@ class MlxEncoder(MlxModule):
         elif not -depth <= layer < 0:
             raise QwenBridgeError(f"CLIP Set Last Layer asks for layer {layer}. Choose one from -{depth} to -1.")
         else:
-            self._layers = (layer,)
+            self._layers, self._final_norm = (layer,), False  # as in core, even for the last
 
     def encode_token_weights(self, tokens: Tokens) -> tuple[torch.Tensor, None, dict[str, Any]]:
         extras = id_extras(self.family, tokens)
@@ -76,12 +75,12 @@ class MlxEncoder(MlxModule):
         layers = self.checkpoint.architecture.layer_numbers(self._layers)
         if images := sequence_images(tokens):
             require_tower(self.checkpoint)
-            processor = ImageProcessor(resample=Image.Resampling[self.use.resample])
+            processor = ImageProcessor.of_stock_nodes(self.family)
             vision = processor([image[0].cpu().float().numpy() for image in images])
             states = self._states(ids, layers, 0, vision)
         else:
             length = sequence_length(tokens) if self.use.reads_pads else 0
-            key = (ids.tobytes(), *layers, length)
+            key = (ids.tobytes(), *layers, length, self._final_norm)
             states = self._recent.pop(key) if key in self._recent else self._states(ids, layers, length, None)
             self._recent = dict([*self._recent.items(), (key, states)][-RECENT_PROMPTS:])
 
@@ -107,7 +106,7 @@ class MlxEncoder(MlxModule):
                 states = model(
                     ids, positions, layers, length, images, lambda: progress.update(1), self.use.pad_position
                 )
-                states = to_numpy(model.final_norm(states) if self.use.final_norm else states)
+                states = to_numpy(model.final_norm(states) if self._final_norm else states)
         finally:
             memory.end_run(self)
         if not np.isfinite(states).all():

@@ -39,7 +39,7 @@ def stream_tokens(
     grids: Sequence[tuple[int, int]] = ()
     if images:
         require_tower(encoder.checkpoint)
-        vision = ImageProcessor()([image[0].cpu().float().numpy() for image in images])
+        vision = ImageProcessor.for_family(encoder.family)([image[0].cpu().float().numpy() for image in images])
         pixels, grids = (vision.pixel_values, vision.image_grid_thw), vision.token_grids
         ids = expand_image_pads(ids, vision.token_counts)
     positions = text_positions(ids, grids)

@@ -107,11 +107,12 @@ class MlxDenoiser(MlxModule):
         self, x: torch.Tensor, timesteps: torch.Tensor, context: torch.Tensor, options: Options, conds: dict[str, Any]
     ) -> Iterator[Step[Any]]:
         """One for each picture of the batch."""
-        hooks, next_sigma = hooks_for(self.bridge, options), _next_sigma(options)
+        schedule = tuple(_floats(options["sample_sigmas"]).tolist()) if "sample_sigmas" in options else ()
+        hooks, next_sigma = hooks_for(self.bridge, options), _next_sigma(schedule, options)
         sigmas = _floats(timesteps) / np.float32(self.bridge.timestep_scale)
         controls, negative = self._controls(x, options), options.get(NEGATIVE)
         for index, (latent, sigma) in enumerate(zip(_pictures(x), sigmas.tolist(), strict=True)):
-            blank = Step(latent, sigma, np.empty(0, np.float32), next_sigma=next_sigma, hooks=hooks)
+            blank = Step(latent, sigma, np.empty(0, np.float32), next_sigma=next_sigma, hooks=hooks, schedule=schedule)
             step = self._with_prompt(blank, context, conds, index, options)
             if negative is not None:
                 texts = negative.conds["c_crossattn"]
@@ -151,11 +152,11 @@ def _pictures(latents: torch.Tensor) -> Floats:
     return _floats(latents.flatten(1, -3))
 
 
-def _next_sigma(options: Options) -> float | None:
+def _next_sigma(schedule: tuple[float, ...], options: Options) -> float | None:
     """What follows the current sigma in the run's schedule, if it is one of that schedule's."""
-    if "sample_sigmas" not in options or "sigmas" not in options:
+    if "sigmas" not in options:
         return None
-    following, sigma = dict(pairwise(_floats(options["sample_sigmas"]).tolist())), float(options["sigmas"].max())
+    following, sigma = dict(pairwise(schedule)), float(options["sigmas"].max())
     nearest = min(following, key=lambda each: abs(each - sigma), default=math.inf)
     return following[nearest] if abs(nearest - sigma) < _SAME_SIGMA else None
 

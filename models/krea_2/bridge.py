@@ -10,18 +10,10 @@ from comfy.text_encoders import krea2
 
 from ...bridge.family import Bridge, Cond, Footprint, Options, Origin
 from ...checkpoints.architecture import HEAD_WIDTH
-from ...encoders.clip_tokenizer import Tokens, rows_cut, sequence_ids
 from ...engine.step import Floats, Step
 from ...families import KREA_2
 from ...notices import warn
 from .tensors import TEXT_LAYERS, Krea2
-
-
-class _CutsAsTheAuthors:
-    """Core keeps the user turn's opening where a prompt starts with a newline, which merges with the template's."""
-
-    def encode_token_weights(self, tokens: Tokens) -> Any:
-        return super().encode_token_weights(tokens, rows_cut(KREA_2, sequence_ids(tokens)))  # type: ignore[misc]
 
 
 class Krea2Bridge(Bridge):
@@ -50,7 +42,7 @@ class Krea2Bridge(Bridge):
         return TEXT_LAYERS * int(unet_config["txtdim"])
 
     def torch_encoder(self, key: str, found: Mapping[str, Any]) -> type:
-        return type("Krea2Encoder", (_CutsAsTheAuthors, krea2.te(**found)), {})
+        return krea2.te(**found)
 
     def prepare(self, conds: Sequence[Cond], origin: Origin, width: int, height: int) -> None:
         super().prepare(conds, origin, width, height)

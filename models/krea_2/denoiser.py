@@ -20,12 +20,13 @@ from ...engine.layers import (
 )
 from ...engine.memo import Memo
 from ...engine.passes import Denoiser, Pass
+from ...engine.patches import from_patches, to_patches, token_grid
 from ...engine.rope import Rope, axial_rope, grid
 from ...engine.runtime import Runtime, fused
 from ...engine.scaled import HEADROOM, Scaled
 from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
-from .tensors import FUSION_DEPTH, FUSION_STACKS, PATCH, ROPE_AXES, ROPE_THETA, TEXT_LAYERS
+from .tensors import FUSION_DEPTH, FUSION_STACKS, ROPE_AXES, ROPE_THETA, TEXT_LAYERS
 
 EPS = 1e-5
 
@@ -137,8 +138,7 @@ class Model(Denoiser):
     def forward(self, step: Step[Floats]) -> Pass[mx.array]:
         """The velocity, [16, H, W] as the latent is."""
         latent, references = step.latent, step.references
-        channels, height, width = latent.shape
-        grids = tuple((-(-each.shape[1] // PATCH), -(-each.shape[2] // PATCH)) for each in (latent, *references))
+        grids = tuple(map(token_grid, (latent, *references)))
         lengths = list(map(len, step.prompts))
         (rows, columns), length = grids[0], sum(lengths)
         attend = guided(self.runtime.attend, step.guidance, lengths)
@@ -158,8 +158,7 @@ class Model(Denoiser):
 
         (x,) = yield from self.blocks.in_turns(start(), through, step.hooks)
         scale, shift = time + self.last_modulation
-        patches = self.last_linear(self.last_norm(x, scale) + shift).reshape(rows, columns, channels, PATCH, PATCH)
-        return patches.transpose(2, 0, 3, 1, 4).reshape(channels, rows * PATCH, columns * PATCH)[:, :height, :width]
+        return from_patches(self.last_linear(self.last_norm(x, scale) + shift), latent.shape)
 
     def _text(self, text: Floats) -> mx.array:
         """[T, 12 * the encoder's width] to [T, width]."""
@@ -173,10 +172,7 @@ class Model(Denoiser):
         return self.text_out(gelu_tanh(self.text_in(self.text_norm(x))))
 
     def _embed(self, latent: Floats) -> mx.array:
-        channels, height, width = latent.shape
-        even = np.pad(latent, ((0, 0), (0, -height % PATCH), (0, -width % PATCH)), mode="wrap")
-        patches = self.runtime.array(even).reshape(channels, -1, PATCH, even.shape[2] // PATCH, PATCH)
-        return self.first(patches.transpose(1, 3, 0, 2, 4).flatten(2).flatten(0, 1))
+        return self.first(to_patches(latent, self.runtime))
 
 
 def _across_layers(runtime: Runtime) -> Attention:

@@ -8,8 +8,7 @@ from ...checkpoints.config import Config
 from ...checkpoints.source import Shape
 from ...families import KREA_2
 
-PATCH = 2
-PATCH_VALUES = KREA_2.latent_channels * PATCH**2
+PATCH_VALUES = KREA_2.token_values
 ROPE_AXES = (32, 48, 48)
 ROPE_THETA = 1000.0
 TEXT_LAYERS = 12  # of the encoder's, side by side in each token

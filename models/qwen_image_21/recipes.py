@@ -1,24 +1,8 @@
 """How Qwen-Image 2.1's authors sample each variant."""
 
-import math
-from typing import TYPE_CHECKING
-
 from ...families import QWEN_IMAGE_21
 from ...sampling.recipes import Recipe
-from ...sampling.schedules import Fixed, falling, shifted
-
-if TYPE_CHECKING:
-    import torch
-
-
-def _schedule(steps: int, tokens: int) -> "torch.Tensor":
-    """The shift grows with the picture, and the curve is stretched so that its last step starts at 0.02."""
-    mu = 0.5 + (0.9 - 0.5) * (tokens - 256) / (8192 - 256)
-    sigmas = shifted(falling(steps), math.exp(mu))
-    if steps > 1:
-        sigmas[:-1] = 1 - (1 - sigmas[:-1]) * (1 - 0.02) / (1 - sigmas[-2])
-    return sigmas.float()
-
+from ...sampling.schedules import Fixed, stretched
 
 RECIPES = (
     Recipe(
@@ -28,7 +12,7 @@ RECIPES = (
         plain_name="qwenimage21",
         steps=40,
         cfg=1,
-        schedule=_schedule,
+        schedule=stretched,
     ),
     Recipe(
         name="qwen_image_21_turbo",

@@ -45,8 +45,6 @@ class QwenImage21(Denoiser):
     released_depths: ClassVar = {4096: 32}
     lookalikes = (
         ((".linear_attn.",), "a Qwen3.5 language model, such as Qwen-Image 2.1's prompt rewriter, not a text encoder"),
-        (("transformer_blocks.0.img_mod.", "txt_norm."), "the older Qwen-Image model, not Qwen-Image 2.1"),
-        (("layers.0.self_attn.k_proj.bias", "visual.merger.ln_q."), "Qwen2.5-VL, the older Qwen-Image's text encoder"),
     )
 
     @classmethod

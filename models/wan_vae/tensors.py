@@ -1,4 +1,4 @@
-"""Wan 2.1's video VAE, whose design the older Qwen-Image's has too. Its stages are runs in one flat list of layers."""
+"""Wan 2.1's video VAE, whose design Qwen-Image's has too. Its stages are runs in one flat list of layers."""
 
 import re
 from dataclasses import dataclass, replace
@@ -48,8 +48,7 @@ class WanVae(WanDesign):
 
     @property
     def title(self) -> str:
-        user = f", as {titles(self.fits, 'or')} uses" if self.families else ""
-        return f"the VAE of the older Qwen-Image or of Wan 2.1{user}"
+        return f"the VAE of {titles(self.fits)}, or of Wan 2.1"
 
     @classmethod
     def from_shapes(cls, shapes: Shapes, config: Config) -> Architecture:

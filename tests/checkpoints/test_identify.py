@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import comfy.ops
-import comfy.supported_models
 import diffusers
 import numpy as np
 import pytest
@@ -13,6 +12,8 @@ import torch
 import transformers
 from comfy import model_detection
 from comfy.ldm.hidream_o1.model import HiDreamO1Transformer
+from comfy.ldm.mage_flow.model import MageFlowTransformer2DModel
+from comfy.ldm.qwen_image.controlnet import QwenImageControlNetModel, QwenImageFunControlNetModel
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 from comfy.text_encoders import llama, qwen3vl, qwen35
 from hypothesis import given
@@ -20,11 +21,13 @@ from hypothesis import strategies as st
 
 from qwenbridge import QwenBridgeError
 from qwenbridge.checkpoints.qwen import Decoder, TextEncoder, Tower
-from qwenbridge.models import open_checkpoint
+from qwenbridge.checkpoints.qwen25 import Qwen25Encoder
+from qwenbridge.models import bridge_of, open_checkpoint
 from qwenbridge.models.flux2_klein.tensors import Flux2Klein
 from qwenbridge.models.flux3_klein.tensors import Flux3Klein
 from qwenbridge.models.hidream_o1.tensors import HiDreamO1
 from qwenbridge.models.krea_2.tensors import Krea2
+from qwenbridge.models.qwen_image.tensors import QwenImage
 from qwenbridge.models.qwen_image_21.tensors import QwenImage21
 from qwenbridge.models.z_image.tensors import ZImage
 from support import oracles, quantised, tiny
@@ -62,12 +65,13 @@ def test_hidream_o1_as_core_builds_it(path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "count"), [(ZImage(), 453), (Flux2Klein(), 149), (KLEIN_9B, 201), (Krea2(), 430)]
+    ("architecture", "count"),
+    [(ZImage(), 453), (Flux2Klein(), 149), (KLEIN_9B, 201), (Krea2(), 430), (QwenImage(), 1933)],
 )
 def test_denoisers_as_core_detects_and_builds_them(path, architecture, count):
     headers = {name: torch.empty(shape, device="meta") for name, shape in architecture.shapes().items()}
     config = model_detection.model_config_from_unet(headers, "")
-    assert type(config) in (comfy.supported_models.ZImage, comfy.supported_models.Flux2, comfy.supported_models.Krea2)
+    assert type(config) is type(bridge_of(architecture.family).model_config(architecture))
     config.set_inference_dtype(torch.bfloat16, None)
     assert_holds(path, shapes_of(config.get_model({}, device="meta").diffusion_model), architecture, count)
 
@@ -78,6 +82,7 @@ def test_denoisers_as_core_detects_and_builds_them(path, architecture, count):
         (diffusers.ZImageTransformer2DModel, ZImage(), 453),
         (diffusers.QwenImage21Transformer2DModel, QwenImage21(), 265),
         (diffusers.Krea2Transformer2DModel, Krea2(), 430),
+        (diffusers.QwenImageTransformer2DModel, QwenImage(), 1933),
         (partial(diffusers.Flux3Transformer2DModel, flow_map=True), Flux3Klein(), 273),
         (partial(diffusers.Flux3Transformer2DModel, flow_map=False), Flux3Klein(is_flow_map=False), 271),
     ],
@@ -101,6 +106,17 @@ def test_qwen3_vl_as_core_and_transformers_build_it(path):
         path, on_meta(lambda: qwen3vl._make_qwen3vl_model("qwen3vl_8b")({}, None, None, OPS)), architecture, 750
     )
     assert_holds(path, shapes_of(oracles.transformers_qwen3_vl(architecture, None)), architecture, 750)
+
+
+def test_qwen25_vl_as_core_and_transformers_build_it(path):
+    assert_holds(path, on_meta(lambda: llama.Qwen25_7BVLI({}, None, None, OPS)), Qwen25Encoder(), 728)
+    whole = Qwen25Encoder(has_head=True)
+    assert_holds(path, shapes_of(oracles.transformers_qwen25_vl(whole, None)), whole, 729)
+
+
+def test_edit_2511_as_core_marks_it(path):
+    shapes = on_meta(lambda: QwenImageTransformer2DModel(default_ref_method="index_timestep_zero", operations=OPS))
+    assert_holds(path, shapes, QwenImage(has_clean_references=True), 1933)
 
 
 def test_the_smaller_qwen3_vl_has_its_own_deepstack_blocks(path):
@@ -219,8 +235,10 @@ def one_layer(model, config, **settings):
     ("build", "title"),
     [
         (lambda: qwen35.Qwen35({}, None, None, OPS), "a Qwen3.5 language model, such as .* prompt rewriter"),
-        (lambda: QwenImageTransformer2DModel(num_layers=1, operations=OPS), "the older Qwen-Image model"),
-        (lambda: llama.Qwen25_7BVLI({}, None, None, OPS), "Qwen2.5-VL, the older Qwen-Image's text encoder"),
+        (lambda: QwenImageTransformer2DModel(use_additional_t_cond=True, operations=OPS), "Qwen-Image-Layered"),
+        (lambda: MageFlowTransformer2DModel(operations=OPS), "built as Qwen-Image but for another latent"),
+        (lambda: QwenImageControlNetModel(num_layers=1, dtype=None, device=None, operations=OPS), "a ControlNet"),
+        (lambda: QwenImageFunControlNetModel(operations=OPS), "a ControlNet"),
         (lambda: diffusers.Flux2Transformer2DModel(num_layers=1, num_single_layers=1), "FLUX.2 dev, not klein"),
         (one_layer(transformers.Gemma2ForCausalLM, transformers.Gemma2Config), "a Gemma language model"),
         (lambda: transformers.T5EncoderModel(transformers.T5Config(num_layers=1)), "a T5 text encoder"),

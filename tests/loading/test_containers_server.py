@@ -34,8 +34,14 @@ RECIPES = {
     "flux2_klein": "flux2_klein_distilled",
     "krea_2": "krea_2_turbo",
     "flux3_klein": "auto",
+    "qwen_image": "qwen_image",
 }
-GGUF_ARCHITECTURES = {"z_image": "lumina2", "flux2_klein": "flux", "qwen_image_21": "qwen_image"}
+GGUF_ARCHITECTURES = {
+    "z_image": "lumina2",
+    "flux2_klein": "flux",
+    "qwen_image_21": "qwen_image",
+    "qwen_image": "qwen_image",
+}
 
 
 class Place:
@@ -78,7 +84,7 @@ def draw(graph, files, engine="mlx", edits=True, lora=None):
     """The loader, and the links of the latent and the picture."""
     loader = graph.add("QwenBridgeLoader", **files.loader_inputs(engine))
     more, model = {}, loader[0]
-    if edits and files.family == "qwen_image_21":
+    if edits and files.family in ("qwen_image_21", "qwen_image"):
         more["references"] = images_node(graph, loader[1], [picture(32, 32)], loader[2], resolution=0)[0]
     if lora:
         model = graph.add("LoraLoaderModelOnly", model=model, lora_name=lora, strength_model=1.0)[0]
@@ -143,12 +149,13 @@ def test_gguf_is_listed_by_the_packs_loaders_alone(server, place):
         assert offered(server, node, field, place) == [*names, "twin.safetensors"]
 
 
-def test_qwen3_vl_without_its_mmproj_reads_text_and_asks_for_the_file_to_see(server, place):
-    files, twin = write_gguf(place, FILES["qwen_image_21"], tower=False)
+@pytest.mark.parametrize("family", ["qwen_image_21", "qwen_image"])
+def test_a_vl_model_without_its_mmproj_reads_text_and_asks_for_the_file_to_see(server, place, family):
+    files, twin = write_gguf(place, FILES[family], tower=False)
     compare(server, files, twin, edits=False)
     with pytest.raises(JobError, match=r"Qwen3-Q4_K_M.gguf has no vision tower.*mmproj"):
         compare(server, files, twin)
-    write_gguf(place, FILES["qwen_image_21"])
+    write_gguf(place, FILES[family])
     compare(server, files, twin)
 
 
@@ -311,6 +318,7 @@ def test_a_diffusers_folder_in_shards(server, place, family, engine):
         ("krea_2", 4, "mlx"),
         ("krea_2", None, "torch"),
         ("flux3_klein", 8, "mlx"),
+        ("qwen_image", None, "mlx"),
     ],
 )
 def test_a_folder_that_mflux_saved(server, place, family, bits, engine):
@@ -320,7 +328,7 @@ def test_a_folder_that_mflux_saved(server, place, family, bits, engine):
         mlx_saves.save(module, place.models / name, bits)
     twin = place.twin(chosen, *(mlx_saves.rounded(each, bits) for each in tensors)) if bits else chosen
     files = place.files(chosen, place.models / "transformer" / "0.safetensors")
-    shown = compare(server, files, twin, edits=False, engine=engine)
+    shown = compare(server, files, twin, edits=family == "qwen_image", engine=engine)
     assert bits is None or f"as stored (mlx_{bits}bit" in shown or f", mlx_{bits}bit" in shown
 
 
@@ -335,8 +343,7 @@ def test_the_encoder_that_mflux_saved_for_editing(server, place):
 def converted_by_mlx_lm(place, folder, chosen, bits, group, mode="affine"):
     """`chosen` with its encoder as mlx-lm saves it, config.json included, and the twin."""
     tensors = tiny.weights(chosen.encoder)
-    oracle = oracles.transformers_qwen3_vl if chosen.encoder.tower else oracles.transformers_qwen3
-    model = oracle(chosen.encoder, tensors)
+    model = oracles.transformers_encoder(chosen.encoder, tensors)
     settings = {"tie_word_embeddings": not chosen.encoder.has_head, "rope_theta": chosen.encoder.decoder.theta}
     model.config.get_text_config().update(settings)
     model.save_pretrained(folder)

@@ -171,7 +171,7 @@ def test_klein_reads_a_qwen3_vl_file_as_comfyui_does_without_its_tower(models, f
 def test_the_older_qwen_vae_in_diffusers_layout_is_named(models, files, family):
     with torch.device("meta"):
         path = zero_file(shapes_of(diffusers.AutoencoderKLQwenImage()), models / "vae" / "related.safetensors")
-    message = f"related.safetensors is the VAE of the older Qwen-Image.*choose {FAMILIES[family].official_vae}"
+    message = f"related.safetensors is the VAE of Krea 2 and Qwen-Image.*choose {FAMILIES[family].official_vae}"
     with pytest.raises(QwenBridgeError, match=message):
         calls.load(files[family], vae_name=path.name)
 

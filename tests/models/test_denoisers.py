@@ -20,6 +20,7 @@ KLEIN = replace(tiny.FLUX2_KLEIN, width=256, mlp_width=768)
 QWEN = replace(tiny.QWEN_IMAGE_21, width=256, mlp_width=768)
 KREA = replace(tiny.KREA_2, width=512, mlp_width=1408, key_heads=2)
 FLUX3 = replace(tiny.FLUX3_KLEIN, width=256, mlp_width=768, early_depth=2)
+QWEN_IMAGE = replace(tiny.QWEN_IMAGE, width=256, mlp_width=1024, depth=3)
 
 
 def batch(array):
@@ -189,3 +190,29 @@ def test_flux3_klein_equals_diffusers_for_passes_that_share_some_of_their_work(t
         ]
         for step, velocity in zip(steps, ours.together(steps), strict=True):
             assert relative_error(velocity, expected(step)) < 1e-4
+
+
+@pytest.mark.parametrize("is_clean", [False, True], ids=["index", "index_timestep_zero"])
+@pytest.mark.parametrize("sizes", [(), ((4, 14), (6, 2))], ids=["text alone", "a larger reference"])
+def test_qwen_image_equals_diffusers_on_odd_grids(tmp_path_factory, is_clean, sizes):
+    architecture = replace(QWEN_IMAGE, has_clean_references=is_clean)
+    ours, theirs = built(tmp_path_factory, architecture, oracles.diffusers_qwen_image)
+    latent, *references = latents = [noise(16, *each) for each in ((6, 10), *sizes)]
+    text = noise(9, architecture.text_width)
+    patches = torch.cat([rearrange(batch(each), "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2) for each in latents], 1)
+    grids = [[(1, each.shape[1] // 2, each.shape[2] // 2) for each in latents]]
+    (output,) = theirs(patches, batch(text), timestep=torch.tensor([SIGMA]), img_shapes=grids).sample
+    expected = rearrange(output[:15], "(h w) (c y x) -> c (h y) (w x)", h=3, y=2, x=2)
+    step = Step(latent, SIGMA, text, tuple(references), 0.1, clean_references=is_clean)
+    for schedule in ((), (1, SIGMA, 0.1, 0)):
+        assert relative_error(ours(replace(step, schedule=schedule)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("method", ["index", "index_timestep_zero"])
+def test_qwen_image_equals_core_on_even_grids_with_half_a_patch(tmp_path_factory, method):
+    ours, core = built(tmp_path_factory, QWEN_IMAGE, oracles.core_qwen_image)
+    latent, text, references = noise(16, 7, 12), noise(7, QWEN_IMAGE.text_width), (noise(16, 3, 4), noise(16, 8, 4))
+    conds = {"ref_latents": [batch(each).unsqueeze(2) for each in references], "ref_latents_method": method}
+    expected = core(batch(latent).unsqueeze(2), torch.tensor([SIGMA]), batch(text), **conds)[0, :, 0]
+    step = Step(latent, SIGMA, text, references, clean_references=method == "index_timestep_zero")
+    assert relative_error(ours(step), expected) < 1e-4

@@ -63,8 +63,8 @@ def test_another_encoder_is_named_with_the_one_that_fits(files, hollow, family, 
         ("krea_2", "flux3_klein", "FLUX.2"),
         ("krea_2", "z_image", "Z-Image"),
         ("krea_2", "qwen_image_21", "Qwen-Image 2.1"),
-        ("flux3_klein", "krea_2", "Wan 2.1, as Krea 2 uses"),
-        ("z_image", "krea_2", "Wan 2.1, as Krea 2 uses"),
+        ("flux3_klein", "krea_2", "Krea 2 and Qwen-Image, or of Wan 2.1"),
+        ("z_image", "krea_2", "Krea 2 and Qwen-Image, or of Wan 2.1"),
     ],
 )
 def test_another_familys_vae_is_named_with_the_one_that_fits(files, family, other, title):

@@ -5,6 +5,7 @@ Both start from the same noise. Each works out its own tokens, references and si
 
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import comfy.sample
 import diffusers
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler as Scheduler
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from einops import rearrange
 
 from support import loras, oracles, tiny
@@ -19,7 +21,7 @@ from support.compare import relative_error
 from support.editing import images_node
 from support.files import empty, encode, ksample, sample
 from support.graph import Graph
-from support.processors import as_image, picture, pillow, qwen3_vl_processor, qwen_tokenizer
+from support.processors import as_image, picture, pillow, qwen3_vl_processor, qwen25_vl_processor, qwen_tokenizer
 from support.tiny_flux_vae import tiny_flux_vae
 from support.tiny_qwen_vae import tiny_qwen_vae
 from support.tiny_wan_vae import tiny_wan_vae
@@ -303,3 +305,99 @@ def test_a_flux3_klein_base_edit_with_two_references(server, flux3_klein, nodes)
             prompts = [graph.add("ReferenceLatent", conditioning=each, latent=latent[0])[0] for each in prompts]
     sampler = ksample(graph, loader[0], prompts, empty(graph, WIDTH, HEIGHT), steps=4, cfg=3.5)
     assert_equal(finished(graph, loader, sampler), expected)
+
+
+ODD = {"width": 80, "height": 48}  # 5 x 3 tokens
+RESOLUTION = 96  # in place of the 1024 that the authors' pipelines have written in
+
+
+@pytest.fixture(scope="module")
+def qwen_image():
+    """A function from a pipeline's class and a call to its result, after three steps."""
+    vae, encoder = tiny_wan_vae(), oracle(oracles.transformers_qwen25_vl, tiny.QWEN25_VL)
+    mean, std = (torch.tensor(each).view(-1, 1, 1, 1) for each in (vae.config.latents_mean, vae.config.latents_std))
+
+    def with_token_types(_, arguments, named):
+        """diffusers leaves them out, and this transformers would then place an image's tokens as text."""
+        return arguments, named | {"mm_token_type_ids": (named["input_ids"] == encoder.config.image_token_id).int()}
+
+    encoder.register_forward_pre_hook(with_token_types, with_kwargs=True)
+
+    def result(kind, architecture=tiny.QWEN_IMAGE, schedule=None, **call):
+        schedule = schedule or {"max_shift": 0.9, "shift_terminal": 0.02}
+        parts = {"processor": qwen25_vl_processor()} if "image" in call else {}
+        pipeline = kind(
+            scheduler=Scheduler(use_dynamic_shifting=True, max_image_seq_len=8192, **schedule),
+            vae=vae,
+            text_encoder=encoder,
+            tokenizer=qwen_tokenizer(),
+            transformer=oracle(oracles.diffusers_qwen_image, architecture),
+            **parts,
+        )
+        pipeline.set_progress_bar_config(disable=True)
+        noise, states = (
+            comfy.sample.prepare_noise(torch.zeros(1, 16, 1, ODD["height"] // 8, ODD["width"] // 8), SEED),
+            [],
+        )
+        output = pipeline(
+            prompt=PROMPT, latents=rearrange(noise, "b c 1 (h y) (w x) -> b (h w) (c y x)", y=2, x=2), output_type="np",
+            callback_on_step_end=lambda _, step, time, values: states.append(values["latents"]) or {},
+            num_inference_steps=3, **ODD, **call,
+        )  # fmt: skip
+        return Result(pipeline._unpack_latents(states[-1], ODD["height"], ODD["width"], 8) * std + mean, output.images)
+
+    return result
+
+
+both_engines = pytest.mark.parametrize("engine", ["mlx", "torch"])
+
+
+@both_engines
+def test_qwen_image_text_to_image_on_an_odd_grid(server, files, qwen_image, engine):
+    graph, loader = loaded(server, files["qwen_image"], engine)
+    sampler = sample(graph, loader[0], encode(graph, loader[1], PROMPT, NEGATIVE), empty(graph, **ODD), steps=3)
+    assert_equal(finished(graph, loader, sampler), qwen_image(diffusers.QwenImagePipeline, negative_prompt=NEGATIVE))
+
+
+def test_qwen_image_takes_lightnings_recipe_from_the_loras_name(server, models, files, qwen_image):
+    idle = {name: 0 * each for name, each in loras.lora(loras.matrices(tiny.QWEN_IMAGE, prefix="")).items()}
+    path = tiny.save(idle, models / "loras" / "tiny" / "Qwen-Image-Lightning-8steps-V1.0.safetensors")
+    graph, loader = loaded(server, files["qwen_image"])
+    model = graph.add("LoraLoaderModelOnly", model=loader[0], lora_name=f"tiny/{path.name}", strength_model=1.0)[0]
+    sampler = sample(graph, model, encode(graph, loader[1], PROMPT), empty(graph, **ODD), steps=3)
+    expected = qwen_image(diffusers.QwenImagePipeline, schedule=dict.fromkeys(("base_shift", "max_shift"), np.log(3)))
+    assert_equal(finished(graph, loader, sampler), expected)
+    assert "chose qwen_image_lightning_8_steps, because the name of the LoRA" in graph.shown(sampler)
+
+
+@both_engines
+@pytest.mark.parametrize("variant", ["2509", "2511"])
+def test_a_qwen_image_edit_with_two_references(server, files, qwen_image, engine, variant):
+    references = [picture(150, 60), picture(50, 70)]  # the first comes out wider than the target
+    architecture = replace(tiny.QWEN_IMAGE, has_clean_references=variant == "2511")
+    with mock.patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", RESOLUTION**2):
+        call = {"image": list(map(pillow, references)), "negative_prompt": NEGATIVE}
+        expected = qwen_image(diffusers.QwenImageEditPlusPipeline, architecture, **call)
+    graph, loader = loaded(server, files["qwen_image"], engine)
+    images = images_node(graph, loader[1], references, loader[2], resolution=RESOLUTION, **ODD)
+    prompts = encode(graph, loader[1], PROMPT, NEGATIVE, references=images[0])
+    recipe = "qwen_image_edit_2511" if variant == "2511" else "auto"
+    assert_equal(
+        finished(graph, loader, sample(graph, loader[0], prompts, images[1], steps=3, recipe=recipe)), expected
+    )
+
+
+@both_engines
+def test_an_edit_as_the_first_qwen_image_edit_takes_it(server, files, qwen_image, engine):
+    reference, sized = picture(150, 60), pipeline_qwenimage_edit.calculate_dimensions
+    with mock.patch.object(
+        pipeline_qwenimage_edit, "calculate_dimensions", lambda _, ratio: sized(RESOLUTION**2, ratio)
+    ):
+        expected = qwen_image(diffusers.QwenImageEditPipeline, image=pillow(reference), negative_prompt=NEGATIVE)
+    graph, loader = loaded(server, files["qwen_image"], engine)
+    images = images_node(graph, loader[1], [reference], loader[2], resolution=RESOLUTION, first_edition=True, **ODD)
+    sampler = sample(
+        graph, loader[0], encode(graph, loader[1], PROMPT, NEGATIVE, references=images[0]), images[1], steps=3
+    )
+    assert_equal(finished(graph, loader, sampler), expected)
+    assert "is not the first Qwen-Image-Edit" in graph.shown(sampler)

@@ -117,6 +117,12 @@ def test_sigmas_fall_from_noise_to_nothing(name, steps, tokens):
         ("krea2_raw_bf16", "krea_2_raw"),
         ("flux3-image-klein-int8-convrot", "flux3_klein_distilled"),
         ("flux3-image-klein-base-bf16", "flux3_klein_base"),
+        ("qwen_image_fp8_e4m3fn", "qwen_image"),
+        ("qwen_image_2512_fp8_e4m3fn", "qwen_image"),
+        ("qwen_image_edit_fp8_e4m3fn", "qwen_image"),
+        ("Qwen-Image-Edit-2509-Q4_K_M", "qwen_image"),
+        ("qwen_image_edit_2511_fp8mixed", "qwen_image_edit_2511"),
+        ("qwen_image_edit_2511_fp8_e4m3fn_scaled_lightning_comfyui_4steps_v1.0", "qwen_image_lightning_4_steps"),
     ],
 )
 def test_auto_knows_the_official_names(file_name, recipe):

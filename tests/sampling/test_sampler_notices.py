@@ -99,7 +99,7 @@ def test_an_empty_latent_of_an_unknown_kind_is_mentioned(loaded):
 
 
 def test_a_latent_with_the_right_channels_and_a_frame_is_told_what_differs(loaded):
-    """The older Qwen-Image's VAE gives these."""
+    """Qwen-Image's VAE gives these."""
     with pytest.raises(QwenBridgeError, match=r"\[1, 16, 1, 4, 4\].* 16 channels, then only a height and a width"):
         our_sample(*loaded("z_image", "mlx"), {"samples": torch.ones(1, 16, 1, 4, 4)})
 

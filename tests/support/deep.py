@@ -29,6 +29,7 @@ DEEP = {
     "qwen_image_21": replace(tiny.QWEN_IMAGE_21, depth=8),
     "krea_2": replace(tiny.KREA_2, depth=8),
     "flux3_klein": replace(tiny.FLUX3_KLEIN, joint_depth=6),
+    "qwen_image": replace(tiny.QWEN_IMAGE, depth=6),
 }
 
 

@@ -10,12 +10,13 @@ from qwenbridge.engine.step import Step, TokenPrompt
 from qwenbridge.engine.weights import Weights
 from qwenbridge.models import denoiser_class, open_checkpoint
 from support import tiny
+from support.files import FILES
 
 # A short embedding table keeps the file small; the ids below stay inside it.
 HIDREAM_O1 = replace(tiny.HIDREAM_O1, decoder=replace(tiny.HIDREAM_O1.decoder, vocabulary=128), tower=None)
 DENOISERS = {
     architecture.family.name: (architecture, denoiser_class(architecture.family))
-    for architecture in (HIDREAM_O1, tiny.Z_IMAGE, tiny.FLUX2_KLEIN, tiny.QWEN_IMAGE_21, tiny.KREA_2, tiny.FLUX3_KLEIN)
+    for architecture in (files.architecture if files.encoder else HIDREAM_O1 for files in FILES.values())
 }
 
 

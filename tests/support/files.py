@@ -48,6 +48,11 @@ FILES = {
             "flux3_klein", tiny.FLUX3_KLEIN, tiny.QWEN3_VL_4B,
             "tiny/flux3-image-klein-bf16.safetensors", "tiny/qwen3vl_4b_bf16.safetensors", "tiny/flux2-vae.safetensors",
         ),
+        Files(
+            "qwen_image", tiny.QWEN_IMAGE, tiny.QWEN25_VL,
+            "tiny/qwen_image_edit_2509_bf16.safetensors", "tiny/qwen_2.5_vl_7b.safetensors",
+            "tiny/qwen_image_vae.safetensors",
+        ),
     )
 }  # fmt: skip
 

@@ -60,7 +60,7 @@ def write(path, tensors, types, architecture=None, rename=str, describe=lambda w
 
 def write_decoder(path, encoder, tensors, types):
     """An encoder without its tower, under the names that the package gives for llama.cpp."""
-    architecture = gguf.MODEL_ARCH.QWEN3VL if encoder.tower else gguf.MODEL_ARCH.QWEN3
+    architecture = gguf.MODEL_ARCH[{"Qwen3": "QWEN3", "Qwen3-VL": "QWEN3VL", "Qwen2.5-VL": "QWEN2VL"}[encoder.kind]]
     names = gguf.get_tensor_name_map(architecture, encoder.decoder.depth)
 
     def describe(writer):
@@ -77,15 +77,18 @@ def write_decoder(path, encoder, tensors, types):
         decoder,
         types,
         gguf.MODEL_ARCH_NAMES[architecture],
-        lambda name: names.get_name(name, [".weight"]),
+        lambda name: names.get_name(name, [".weight", ".bias"]),
         describe,
     )
 
 
 def write_tower(path, encoder, tensors, types):
-    """The mmproj file. llama.cpp's converter names the mergers itself, and cuts the patch kernel into two frames."""
+    """The mmproj file. llama.cpp's converter names the mergers itself, and cuts the patch kernel into two frames.
+
+    For Qwen2.5-VL it also cuts queries, keys and values apart.
+    """
     tower, kernel = encoder.tower, "model.visual.patch_embed.proj.weight"
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.depth)
+    names, is_windowed = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.depth), encoder.kind == "Qwen2.5-VL"
     mergers = {"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"} | {
         f"deepstack_merger_list.{rank}.{layer}": f"v.deepstack.{block}.{layer.removeprefix('linear_')}"
         for rank, block in enumerate(tower.deepstack_blocks)
@@ -99,11 +102,18 @@ def write_tower(path, encoder, tensors, types):
         return f"{mergers.get(layer) or names.get_name(f'visual.{layer}')}.{ending}"
 
     def describe(writer):
-        writer.add_clip_projector_type(gguf.VisionProjectorType.QWEN3VL)
+        writer.add_clip_projector_type(getattr(gguf.VisionProjectorType, "QWEN25VL" if is_windowed else "QWEN3VL"))
         writer.add_vision_head_count(tower.heads)
+        if is_windowed:
+            writer.add_vision_n_wa_pattern(tower.full_blocks[0] + 1)
 
     own = {name: tensor for name, tensor in tensors.items() if ".visual." in name}
     own[kernel], own[f"{kernel}.1"] = own[kernel].unbind(2)
+    cut = {name: [name.replace("qkv", part) for part in "qkv"] for name in own if is_windowed and "qkv" in name}
+    for name, parts in cut.items():
+        own |= zip(parts, own.pop(name).chunk(3), strict=True)
+        types = types | dict.fromkeys(parts, types.get(name, "F32"))
     twin = write(path, own, types, "clip", rename, describe)
+    twin |= {name: torch.cat([twin.pop(part) for part in parts]) for name, parts in cut.items()}
     twin[kernel] = torch.stack([twin[kernel], twin.pop(f"{kernel}.1")], 2)
     return twin

@@ -20,7 +20,7 @@ _VAES = {
     "z_image": partial(tiny_flux_vae, "z_image"),
     **dict.fromkeys(("flux2_klein", "flux3_klein"), partial(tiny_flux_vae, "flux2_klein")),
     "qwen_image_21": tiny_qwen_vae,
-    "krea_2": tiny_wan_vae,
+    **dict.fromkeys(("krea_2", "qwen_image"), tiny_wan_vae),
 }
 
 sys.path.append(str(PEERS))
@@ -96,6 +96,14 @@ def mflux_parts(files, denoiser, encoder):
             "text_encoder": _loaded(Krea2TextEncoder(**sizes), decoder.language_model),
             "vae": mflux_wan_vae(theirs["vae"]),
         }
+    if files.family == "qwen_image":
+        return {
+            "transformer": filled(
+                transformer(files.architecture), theirs["transformer"], mapping.get_transformer_mapping()
+            ),
+            "text_encoder": _mflux_qwen25_vl(files.encoder, encoder, mapping.get_text_encoder_mapping()),
+            "vae": mflux_wan_vae(theirs["vae"]),
+        }
     if files.family == "flux3_klein":
         pruned = Qwen3TextEncoder(**sizes | {"num_hidden_layers": 32, "rope_theta": 5e6})
         return {
@@ -119,8 +127,21 @@ def mflux_parts(files, denoiser, encoder):
     }
 
 
+def _mflux_qwen25_vl(encoder, tensors, mapping):
+    """Its sizes are fixed, but only the number of its blocks has to fit the weights that replace its own."""
+    from mflux.models.common.weights.mapping.weight_mapper import WeightMapper
+    from mflux.models.qwen.model.qwen_text_encoder.qwen_encoder import QwenEncoder
+    from mflux.models.qwen.model.qwen_text_encoder.qwen_vision_transformer import VisionTransformer
+
+    module = nn.Module()
+    module.encoder = QwenEncoder(num_hidden_layers=encoder.decoder.depth)
+    module.encoder.visual = VisionTransformer(depth=encoder.tower.depth)
+    named = arrays({name.replace("model.visual.", "visual."): each for name, each in tensors.items()})
+    return module.update(WeightMapper.apply_mapping(named, mapping, 36, 36), strict=False)
+
+
 def mflux_wan_vae(vae):
-    """mflux's VAE for Krea 2 and the older Qwen-Image, with the tensors of diffusers' `vae`."""
+    """mflux's VAE for Krea 2 and Qwen-Image, with the tensors of diffusers' `vae`."""
     from mflux.models.krea2.weights.krea2_weight_mapping import Krea2WeightMapping
     from mflux.models.qwen.model.qwen_vae.qwen_vae import QwenVAE
 
@@ -143,9 +164,8 @@ def mflux_editing_encoder(encoder, tensors):
 
 def diffusers_parts(files, denoiser, encoder):
     """diffusers' and transformers' models, by the folders that a pipeline saves them in."""
-    text_encoder = oracles.transformers_qwen3_vl if files.encoder.tower else oracles.transformers_qwen3
     return {
         "transformer": getattr(oracles, f"diffusers_{files.family}")(files.architecture, denoiser),
-        "text_encoder": text_encoder(files.encoder, encoder),
+        "text_encoder": oracles.transformers_encoder(files.encoder, encoder),
         "vae": _VAES[files.family](),
     }

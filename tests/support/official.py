@@ -29,6 +29,7 @@ DENOISERS = {
     "hidream_o1": tiny.HIDREAM_O1,
     "krea2": tiny.KREA_2,
     "flux3-image-klein": tiny.FLUX3_KLEIN,
+    **dict.fromkeys(("qwen_image_fp8", "qwen_image_2512", "qwen_image_edit", "FireRed-Image-Edit"), tiny.QWEN_IMAGE),
 }
 CANVAS_ONLY = {"Note", "MarkdownNote", "Reroute", "PrimitiveNode"}
 FOLDERS = {
@@ -125,6 +126,10 @@ def _write_gemma_2(path):
     )
 
 
+def _write_qwen_image_lora(path):
+    tiny.save(loras.lora(loras.matrices(tiny.QWEN_IMAGE, prefix="", within="attn")), path)
+
+
 def _write_upscaler(path):
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -146,11 +151,13 @@ WRITERS = {
     "gemma_2*": _write_gemma_2,
     "gemma4*": lambda path: zero_file(shapes_of(Gemma4_E4B({}, **_NO_WEIGHTS)), path),
     "qwen3vl_4b*": lambda path: tiny.save(tiny.weights(tiny.QWEN3_VL_4B), path),
+    "qwen_2.5_vl*": lambda path: tiny.save(tiny.weights(tiny.QWEN25_VL), path),
     "text_encoders/*": lambda path: tiny.save(tiny.weights(tiny.QWEN3), path),
     "vae/ae.*": lambda path: write_flux_vae(FAMILIES["z_image"], path),
     "vae/qwen_image_vae.*": write_wan_vae,
     "vae/*": lambda path: write_flux_vae(FAMILIES["flux2_klein"], path),
     "loras/krea2*": lambda path: tiny.save(loras.lora(loras.matrices(tiny.KREA_2, within="attn")), path),
+    **dict.fromkeys(("loras/*[Qq][Ww][Ee][Nn]*", "loras/FireRed*"), _write_qwen_image_lora),
     "loras/*": lambda path: tiny.save(loras.lora(loras.matrices(tiny.Z_IMAGE, within="attention")), path),
     "model_patches/*": lambda path: tiny.save(control.weights("z_6"), path),
     "upscale_models/*": _write_upscaler,

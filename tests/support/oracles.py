@@ -8,17 +8,26 @@ import torch
 from comfy.ldm.flux.model import Flux
 from comfy.ldm.krea2.model import SingleStreamDiT
 from comfy.ldm.lumina.model import NextDiT
+from comfy.ldm.qwen_image import model as core_qwen
 from comfy.model_detection import detect_unet_config
 from diffusers import (
     Flux2Transformer2DModel,
     Flux3Transformer2DModel,
     Krea2Transformer2DModel,
     QwenImage21Transformer2DModel,
+    QwenImageTransformer2DModel,
     ZImageTransformer2DModel,
 )
 from diffusers.loaders import single_file_utils as converters
 from diffusers.models.transformers import transformer_flux2, transformer_z_image
-from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLForConditionalGeneration
+from transformers import (
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    Qwen3VLConfig,
+    Qwen3VLForConditionalGeneration,
+)
 
 HEAD = 128
 
@@ -174,6 +183,27 @@ def with_split_qkv(tensors):
     return split
 
 
+def _qwen_image_sizes(architecture):
+    heads = architecture.width // HEAD
+    return {
+        "num_layers": architecture.depth,
+        "num_attention_heads": heads,
+        "joint_attention_dim": architecture.text_width,
+    }
+
+
+def core_qwen_image(architecture, tensors):
+    sizes = _qwen_image_sizes(architecture)
+    return _filled(
+        lambda: core_qwen.QwenImageTransformer2DModel(**sizes, operations=comfy.ops.disable_weight_init), tensors
+    )
+
+
+def diffusers_qwen_image(architecture, tensors):
+    sizes = _qwen_image_sizes(architecture)
+    return _filled(lambda: QwenImageTransformer2DModel(**sizes, zero_cond_t=architecture.has_clean_references), tensors)
+
+
 def _decoder_settings(decoder, **rope):
     return decoder.config() | {"head_dim": HEAD, "rope_parameters": {"rope_type": "default", **rope}}
 
@@ -205,8 +235,30 @@ def transformers_qwen3_vl(architecture, tensors):
     return _filled(lambda: Qwen3VLForConditionalGeneration(config), tied)
 
 
+def transformers_qwen25_vl(architecture, tensors):
+    tower = architecture.tower
+    config = Qwen2_5_VLConfig(
+        text_config=_decoder_settings(architecture.decoder, rope_theta=1e6, mrope_section=[16, 24, 24])
+        | {"rms_norm_eps": 1e-6},
+        vision_config={
+            "depth": tower.depth,
+            "hidden_size": tower.width,
+            "intermediate_size": tower.mlp_width,
+            "num_heads": tower.heads,
+            "out_hidden_size": architecture.decoder.width,
+        },
+    )
+    tied = tensors and {"lm_head.weight": tensors["model.embed_tokens.weight"], **with_language_model(tensors)}
+    return _filled(lambda: Qwen2_5_VLForConditionalGeneration(config), tied)
+
+
+def transformers_encoder(architecture, tensors):
+    kinds = {"Qwen3": transformers_qwen3, "Qwen3-VL": transformers_qwen3_vl, "Qwen2.5-VL": transformers_qwen25_vl}
+    return kinds[architecture.kind](architecture, tensors)
+
+
 def with_language_model(tensors):
-    """Qwen3-VL's tensors as transformers names them."""
+    """A VL model's tensors as transformers names them."""
 
     def renamed(name):
         is_decoder = name.startswith("model.") and not name.startswith("model.visual.")

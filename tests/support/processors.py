@@ -5,7 +5,14 @@ from functools import cache
 import numpy as np
 from comfy_server import comfyui_folder
 from PIL import Image
-from transformers import Qwen2Tokenizer, Qwen2VLImageProcessorPil, Qwen3VLProcessor, Qwen3VLVideoProcessor
+from transformers import (
+    Qwen2Tokenizer,
+    Qwen2VLImageProcessorPil,
+    Qwen2VLProcessor,
+    Qwen2VLVideoProcessor,
+    Qwen3VLProcessor,
+    Qwen3VLVideoProcessor,
+)
 
 # Qwen3-VL's preprocessor_config.json.
 SETTINGS = {
@@ -34,6 +41,12 @@ def qwen_tokenizer():
 def qwen3_vl_processor():
     images = Qwen2VLImageProcessorPil(**SETTINGS)
     return Qwen3VLProcessor(images, qwen_tokenizer(), Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE)
+
+
+def qwen25_vl_processor():
+    """All of transformers' defaults are Qwen2.5-VL's, but for the largest area."""
+    images = Qwen2VLImageProcessorPil(max_pixels=12845056)
+    return Qwen2VLProcessor(images, qwen_tokenizer(), Qwen2VLVideoProcessor(), chat_template=CHAT_TEMPLATE)
 
 
 def picture(width, height, channels=3):

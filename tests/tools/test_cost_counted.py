@@ -53,6 +53,7 @@ def test_the_counter_knows_every_kind_of_product():
         pytest.param(jobs.KLEIN_9B, 75.5, 1.01, id="klein 9B"),
         pytest.param(jobs.KREA_2, 116, 1.01, id="Krea 2"),
         pytest.param(jobs.FLUX3_KLEIN, 42, 1.01, id="FLUX 3 klein"),
+        pytest.param(jobs.QWEN_IMAGE, 71, 1.01, id="Qwen-Image"),
     ],
 )
 def test_a_first_step_is_at_the_floor(lazy, job, floor, allowance):
@@ -117,7 +118,15 @@ def test_klein_spares_a_reference_most_of_the_last_block(lazy):
 
 @pytest.mark.parametrize(
     "job",
-    [jobs.HIDREAM_O1, jobs.Z_IMAGE, jobs.KLEIN_9B_KV_EDIT, jobs.QWEN_IMAGE_21_EDIT, jobs.KREA_2, jobs.FLUX3_KLEIN],
+    [
+        jobs.HIDREAM_O1,
+        jobs.Z_IMAGE,
+        jobs.KLEIN_9B_KV_EDIT,
+        jobs.QWEN_IMAGE_21_EDIT,
+        jobs.KREA_2,
+        jobs.FLUX3_KLEIN,
+        jobs.QWEN_IMAGE,
+    ],
     ids=lambda job: job.family,
 )
 def test_products_are_bfloat16_and_no_mask_spans_the_picture(lazy, job):

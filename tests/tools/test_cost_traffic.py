@@ -163,8 +163,18 @@ def deeper(job, **changes):
         (jobs.QWEN_IMAGE_21, "depth", 19),
         (jobs.KREA_2, "depth", 30),
         (jobs.FLUX3_KLEIN, "joint_depth", 18),
+        (jobs.QWEN_IMAGE, "depth", 1),
     ],
-    ids=["HiDream-O1", "Z-Image", "klein double", "klein single", "Qwen-Image 2.1", "Krea 2", "FLUX 3 klein"],
+    ids=[
+        "HiDream-O1",
+        "Z-Image",
+        "klein double",
+        "klein single",
+        "Qwen-Image 2.1",
+        "Krea 2",
+        "FLUX 3 klein",
+        "Qwen-Image",
+    ],
 )
 def test_kernels_of_one_more_block(tmp_path, job, stack, today):
     more, fewer = (

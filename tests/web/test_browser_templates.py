@@ -35,6 +35,19 @@ NAMES = [
     "utility_pid_latent_upscale_dit",
     "utility_z_image_turbo_2k_upscaler.app",
 ]
+QWEN_IMAGE = [
+    "image_qwen_Image_2512",
+    "image_qwen_image",
+    "image_qwen_image_2512_with_2steps_lora",
+    "image_qwen_image_edit",
+    "image_qwen_image_edit_2509",
+    "image_qwen_image_edit_2511",
+    "image_qwen_image_union_control_lora",
+    "template_qwen_Image_2512_360_lora",
+    "template_qwen_image_illustration_lora",
+    "template_sugar_coated_gummy_style_qwen",
+]
+NAMES += QWEN_IMAGE
 # Some subgraphs give these widgets names of their own.
 SIDES, STEPS = ("width", "height", "value", "value_1"), ("steps", "steps_1")
 QUICK = dict.fromkeys(SIDES, 64) | dict.fromkeys(STEPS, 2) | {"megapixels": 0.01, "ResolutionSelector.megapixels": 0.1}

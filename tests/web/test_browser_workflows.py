@@ -23,7 +23,8 @@ FAMILY_BY_FILE = {
     "hidream": "hidream_o1",
     "z_image": "z_image",
     "flux-2": "flux2_klein",
-    "qwen": "qwen_image_21",
+    "qwen_image_2.1": "qwen_image_21",
+    **dict.fromkeys(("qwen_image_2512", "qwen_image_edit"), "qwen_image"),
     "krea2": "krea_2",
     "flux3": "flux3_klein",
 }
@@ -48,7 +49,7 @@ def read(path):
 def canvas(server, models, files, steered):
     pixels = np.random.default_rng(0).integers(256, size=(64, 64, 4), dtype=np.uint8)
     Image.fromarray(pixels).save(server.base / "input" / PICTURE)
-    for family in ("z_image", "krea_2"):
+    for family in ("z_image", "krea_2", "qwen_image"):
         lora = loras.lora(loras.matrices(files[family].architecture, within="s.0.att"))
         tiny.save(lora, models / "loras" / LORA.format(family))
     with open_canvas(server) as opened:

@@ -16,6 +16,7 @@ from mflux.models.flux2.model.flux2_text_encoder.qwen3_text_encoder import Qwen3
 from mflux.models.flux2.model.flux2_transformer.flux2_kv_cache import Flux2KVCache
 from mflux.models.flux3.model.flux3_text_encoder.prompt_encoder import Flux3PromptEncoder
 from mflux.models.krea2.model.krea2_text_encoder.text_encoder import Krea2TextEncoder
+from mflux.models.qwen.model.qwen_text_encoder.qwen_encoder import QwenEncoder
 from mflux.models.qwen21.model.qwen21_text_encoder.qwen21_text_encoder import Qwen21TextEncoder
 from mflux.models.qwen21.model.qwen21_text_encoder.text_encoder import QwenImage21TextEncoder
 from mflux.models.qwen21.model.qwen21_transformer.qwen21_layout import QwenImage21Layout
@@ -59,6 +60,8 @@ def _encode(picture: Picture, prompt: str) -> mx.array:
     if picture.job.family == "flux3_klein":
         layers = Flux3PromptEncoder.OUTPUT_LAYERS
         return Qwen3TextEncoder(**sizes).get_prompt_embeds(padded[:, : picture.padded(prompt)], None, layers)
+    if picture.job.family == "qwen_image":
+        return QwenEncoder()(ids, mx.ones_like(ids))
     if picture.images is None:
         return Qwen21TextEncoder(**sizes)(ids)
     tower = encoder.tower

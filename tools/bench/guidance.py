@@ -15,7 +15,7 @@ from .jobs import Job
 from .pictures import TERA
 from .rows import Row, figures_row
 
-JOBS = (jobs.Z_IMAGE, jobs.KLEIN_4B, jobs.KREA_2, jobs.QWEN_IMAGE_21)
+JOBS = (jobs.Z_IMAGE, jobs.KLEIN_4B, jobs.KREA_2, jobs.QWEN_IMAGE_21, jobs.QWEN_IMAGE)
 NEGATIVE_TOKENS = 32  # where a family does not pad it
 _LATER = ZImageControl(hint_channels=33, adds_to_refiner=True)
 CONTROLS = (

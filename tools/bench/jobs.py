@@ -8,6 +8,7 @@ import numpy as np
 
 from qwenbridge.checkpoints.architecture import Denoiser
 from qwenbridge.checkpoints.qwen import QWEN3_THETA, Decoder, TextEncoder, Tower
+from qwenbridge.checkpoints.qwen25 import Qwen25Encoder
 from qwenbridge.encoders.positions import patch_positions, text_positions
 from qwenbridge.engine.step import Floats, Step, TokenPrompt
 from qwenbridge.engine.weights import Weights
@@ -17,6 +18,7 @@ from qwenbridge.models.flux2_klein.tensors import Flux2Klein
 from qwenbridge.models.flux3_klein.tensors import Flux3Klein
 from qwenbridge.models.hidream_o1.tensors import HiDreamO1
 from qwenbridge.models.krea_2.tensors import Krea2
+from qwenbridge.models.qwen_image.tensors import QwenImage
 from qwenbridge.models.qwen_image_21.tensors import QwenImage21
 from qwenbridge.models.z_image.tensors import ZImage
 
@@ -24,6 +26,7 @@ QWEN3_4B = TextEncoder(Decoder(width=2560, mlp_width=9728, theta=QWEN3_THETA))
 QWEN3_8B = TextEncoder(Decoder(theta=QWEN3_THETA))
 QWEN3_VL_4B = TextEncoder(Decoder(2560, 9728), Tower(1024, 4096, depth=24, deepstack_blocks=(5, 11, 17)))
 QWEN3_VL_8B = TextEncoder(tower=Tower(), has_head=True)
+QWEN25_VL_7B = Qwen25Encoder(has_head=True)
 
 
 def with_depth(encoder: TextEncoder, depth: int) -> TextEncoder:
@@ -48,6 +51,7 @@ class Job:
     text_tokens: int = 128
     references: int = 0
     caches_references: bool = False  # klein's KV variant
+    schedule: tuple[float, ...] = (1, 0.5, 0)  # it has the two sigmas at which steps are counted
 
     @property
     def family(self) -> str:
@@ -75,7 +79,9 @@ class Job:
             ids, grid = [*range(self.text_tokens - 1), TIMESTEP_ID], (self.side // family.token_side,) * 2
             positions = [text_positions(ids), patch_positions([grid] * (1 + self.references))]
             text = TokenPrompt(np.array(ids), np.concatenate(positions))
-        step = Step(self.latent(seed), 0.5, text, references, next_sigma=0.25, clean_references=True)
+        step = Step(
+            self.latent(seed), 0.5, text, references, next_sigma=0.25, clean_references=True, schedule=self.schedule
+        )
         return replace(step, slots=(1,) * self.references, isolates_references=self.caches_references)
 
     def step(self, model: Any, sigma: float = 0.5, seed: int = 0) -> mx.array:
@@ -93,6 +99,7 @@ QWEN_IMAGE_21_EDIT = replace(QWEN_IMAGE_21, references=1)
 KREA_2 = Job(Krea2())
 FLUX3_KLEIN = Job(Flux3Klein(), text_tokens=160)
 FLUX3_KLEIN_BASE = replace(FLUX3_KLEIN, architecture=Flux3Klein(is_flow_map=False))
+QWEN_IMAGE = Job(QwenImage())
 
 # For a CPU: the real widths, few blocks and 256 image tokens.
 SHALLOW = {

@@ -24,6 +24,8 @@ from mflux.models.flux3.model.flux3_transformer.flux3_transformer import Flux3Tr
 from mflux.models.flux3.weights.flux3_weight_mapping import Flux3WeightMapping
 from mflux.models.krea2.model.krea2_transformer.transformer import Krea2Transformer
 from mflux.models.krea2.weights.krea2_weight_mapping import Krea2WeightMapping
+from mflux.models.qwen.model.qwen_transformer.qwen_transformer import QwenTransformer
+from mflux.models.qwen.weights.qwen_weight_mapping import QwenWeightMapping
 from mflux.models.qwen21.model.qwen21_transformer.qwen21_transformer import Qwen21Transformer
 from mflux.models.qwen21.weights.qwen21_weight_mapping import Qwen21WeightMapping
 from mflux.models.z_image.model.z_image_text_encoder.text_encoder import TextEncoder
@@ -34,6 +36,7 @@ from transformers import PreTrainedTokenizerFast
 
 from qwenbridge.checkpoints.architecture import HEAD_WIDTH, other_names_of, translate
 from qwenbridge.checkpoints.qwen import Decoder
+from qwenbridge.engine.patches import from_patches
 
 from .jobs import Job
 
@@ -45,6 +48,7 @@ MAPPINGS = {
     "qwen_image_21": Qwen21WeightMapping,
     "krea_2": Krea2WeightMapping,
     "flux3_klein": Flux3WeightMapping,
+    "qwen_image": QwenWeightMapping,
 }
 
 
@@ -88,6 +92,10 @@ def transformer(architecture: Any) -> nn.Module:
             num_attention_heads=heads,
             joint_attention_dim=architecture.text_width,
             flow_map=architecture.is_flow_map,
+        )
+    if architecture.family.name == "qwen_image":
+        return QwenTransformer(
+            num_layers=architecture.depth, num_attention_heads=heads, joint_attention_dim=architecture.text_width
         )
     return Qwen21Transformer(
         num_layers=architecture.depth, num_attention_heads=heads, context_in_dim=architecture.text_width
@@ -156,6 +164,12 @@ def stepping(job: Job, model: Any) -> Iterator[Step]:
                 .T.reshape(latent.shape)
             )
         )
+    elif job.family == "qwen_image":
+        config, mask = Config(ModelConfig.qwen_image(), width=job.side, height=job.side), mx.ones((1, job.text_tokens))
+        mx.eval(mask)
+        yield lambda latent, sigma, text: from_patches(
+            model(float(sigma), config, _patches(latent)[None], text, mask).squeeze(0), latent.shape
+        )
     else:
         config = Config(ModelConfig.qwen_image_21(), width=job.side, height=job.side)
         with model.inference_projections():
@@ -168,6 +182,11 @@ def stepping(job: Job, model: Any) -> Iterator[Step]:
 
 def tokens(latent: mx.array) -> mx.array:
     return latent.flatten(1).T[None]
+
+
+def _patches(latent: mx.array) -> mx.array:
+    channels, height, _ = latent.shape
+    return latent.reshape(channels, height // 2, 2, -1, 2).transpose(1, 3, 0, 2, 4).reshape(-1, 4 * channels)
 
 
 def klein_positions(job: Job, time: int = 0) -> tuple[mx.array, mx.array]:

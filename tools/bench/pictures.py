@@ -63,7 +63,8 @@ class Picture:
     def job_for(self, prompt: str) -> Job:
         ids = self.ids(prompt)
         dropped = rows_cut(self.job.architecture.family, ids.tolist()) + int((ids == IMAGE_PAD_ID).sum())
-        return replace(self.job, text_tokens=self.padded(prompt) - dropped)
+        schedule = (1, *np.linspace(0.5, 0, self.steps).tolist())
+        return replace(self.job, text_tokens=self.padded(prompt) - dropped, schedule=schedule)
 
     def padded(self, prompt: str) -> int:
         """The tokens that the encoder reads."""
@@ -89,6 +90,7 @@ _KREA_FILES = "krea2_turbo_fp8_scaled", "qwen3vl_4b_fp8_scaled"
 _FLUX3 = jobs.FLUX3_KLEIN, "flux3-image-klein-int8-convrot", "qwen3vl_4b_int8_convrot"
 _FLUX3_BF16 = jobs.FLUX3_KLEIN, "flux3-image-klein-bf16", "qwen3vl_4b_fp8_scaled"
 _FLUX3_BASE = jobs.FLUX3_KLEIN_BASE, "flux3-image-klein-base-int8-convrot", "qwen3vl_4b_int8_convrot"
+_QWEN_IMAGE = jobs.QWEN_IMAGE, "qwen_image_2512_fp8_e4m3fn", "qwen_2.5_vl_7b_fp8_scaled"
 _NO_MORE = dict.fromkeys(BUDGETS_GB, 0.0)
 # At the smaller budget Qwen-Image 2.1 has no room to keep its work on a reference for the next seed.
 _KLEIN_SEED: dict[str, Any] = {"second_seed": True, "savings": dict.fromkeys(BUDGETS_GB, 0.1)}
@@ -106,4 +108,5 @@ PICTURES = (
     _picture("flux3_klein", "flux3_klein_distilled", *_FLUX3, savings=_NO_MORE),
     _picture("flux3_klein_bf16", "flux3_klein_distilled", *_FLUX3_BF16, savings=_NO_MORE),
     _picture("flux3_klein_cfg", "flux3_klein_base", *_FLUX3_BASE, savings=_NO_MORE),
+    _picture("qwen_image_cfg", "qwen_image", *_QWEN_IMAGE, savings=_NO_MORE),
 )

@@ -40,6 +40,7 @@ ROUNDS = 3
 # The largest official file of each family, and its encoder.
 LARGEST = {
     "flux-2-klein-9b": "qwen_3_8b",
+    "qwen_image_edit_2511_bf16": "qwen_2.5_vl_7b_fp8_scaled",
     "krea2_raw_bf16": "qwen3vl_4b_fp8_scaled",
     "flux3-image-klein-bf16": "qwen3vl_4b_int8_convrot",
     "qwen_image_2.1_bf16": "qwen3vl_8b_bf16",

@@ -35,9 +35,17 @@ CASES = {
 }
 JOBS = {
     job.family: job
-    for job in (jobs.HIDREAM_O1, jobs.Z_IMAGE, jobs.KLEIN_4B, jobs.QWEN_IMAGE_21, jobs.KREA_2, jobs.FLUX3_KLEIN)
+    for job in (
+        jobs.HIDREAM_O1,
+        jobs.Z_IMAGE,
+        jobs.KLEIN_4B,
+        jobs.QWEN_IMAGE_21,
+        jobs.KREA_2,
+        jobs.FLUX3_KLEIN,
+        jobs.QWEN_IMAGE,
+    )
 }
-SHARE_OF_MFLUX = {"z_image": 0.7, "flux2_klein": 0.7, "qwen_image_21": 1, "krea_2": 1, "flux3_klein": 1}
+SHARE_OF_MFLUX = {family: 1.0 for family in JOBS if family != "hidream_o1"} | {"z_image": 0.7, "flux2_klein": 0.7}
 
 
 def rows(setting: Setting) -> list[Row]:
@@ -120,6 +128,8 @@ def floor(job: Job) -> int:
         return int((model.early_depth + model.joint_depth) * block(joint, sums=1))
     if job.family == "krea_2":  # its attention has a gate, which reads two vectors and writes one
         return int(model.depth * (block(joint) + 2 * joint * 3 * model.width))
+    if job.family == "qwen_image":  # GELU reads one vector fewer than SwiGLU
+        return int(model.depth * (block(joint) - 2 * joint * model.mlp_width))
     if job.family == "z_image":
         return int(model.depth * block(joint) + model.refiner_depth * block(picture))
     return int(model.depth * block(picture))  # the prompt is a prefix, which no later step computes

@@ -37,16 +37,21 @@ class Model:
     several: str = ""  # what to know about an edit with several references
     adds_margin: bool = False  # to a single reference, which the result then has too
     add_on: str = ""  # the official LoRA or ControlNet that a task needs
+    lightning: str = ""  # the LoRA with which it takes a few steps
 
     def loader(self) -> Node:
         names = dict(zip(("model_name", "text_encoder_name", "vae_name"), self.files, strict=False))
         return Node("QwenBridgeLoader", names, vae_channels=self.vae_channels)
 
+    def denoiser(self, loader: Node) -> list[Node]:
+        """The loader, and any node after it. The last one's model is for the sampler."""
+        return [loader, *[Node("QwenBridgeLora", model=loader[0], lora_name=self.lightning)] * bool(self.lightning)]
+
     def canvas(self) -> Node:
         return Node("EmptyLatentImage", width=self.side, height=self.side)
 
     def workflow(self, task: str, symbol: str, advice: str, *columns: list[Node], note_from: int = 0) -> Workflow:
-        downloads = [DOWNLOADS[name] for name in (*self.files, self.add_on) if name in DOWNLOADS]
+        downloads = [DOWNLOADS[name] for name in (*self.files, self.add_on, self.lightning) if name in DOWNLOADS]
         files = ", ".join("[{name}]({url}) in models/{directory}".format(**each) for each in downloads)
         note = _note(advice, files and f"Files: {files}. {self.remark}".strip())
         return self._with_easycache(Workflow(self.title, task, symbol, note, columns, note_from))
@@ -54,7 +59,7 @@ class Model:
     def _with_easycache(self, workflow: Workflow) -> Workflow:
         """Bypassed, just before the sampler, if the model's recipe has many steps."""
         references = sum(name.startswith("images.") for node in workflow.ids for name in node.inputs)
-        recipe = recipe_of(self.title, self.files[0]).for_references(references)
+        recipe = recipe_of(self.title, self.files[0], [self.lightning]).for_references(references)
         if recipe.steps < MANY_STEPS:
             return workflow
         (sampler,) = (node for node in workflow.ids if node.type == "QwenBridgeSampler")
@@ -104,6 +109,19 @@ FLUX3 = Model(
     several="call them &lt;ref_image_0&gt; and &lt;ref_image_1&gt;",
     adds_margin=True,
 )
+QWEN_IMAGE = Model(
+    "Qwen-Image",
+    ("qwen_image_2512_fp8_e4m3fn.safetensors", "qwen_2.5_vl_7b_fp8_scaled.safetensors", "qwen_image_vae.safetensors"),
+    side=1328,
+    remark="Without the LoRA (Ctrl+B on it), the sampler takes the full model's steps, 20 times the work or more.",
+    lightning="Qwen-Image-2512-Lightning-4steps-V1.0-fp32.safetensors",
+)
+QWEN_IMAGE_EDIT = replace(
+    QWEN_IMAGE,
+    files=("qwen_image_edit_2511_fp8mixed.safetensors", *QWEN_IMAGE.files[1:]),
+    several="call them Picture 1 and Picture 2",
+    lightning="Qwen-Image-Edit-2511-Lightning-4steps-V1.0-bf16.safetensors",
+)
 
 SCENE = (
     "A small bakery on a rainy street at dusk, seen from across the road. Warm light falls from its window onto wet "
@@ -129,8 +147,9 @@ def text_to_image(
 ) -> Workflow:
     loader, canvas = model.loader(), model.canvas()
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt)
-    sampler = _sampler(loader[0], text, canvas[0])
-    return model.workflow(task, symbol, advice, [loader], [text, canvas], [sampler], _saving(sampler, loader))
+    loading = model.denoiser(loader)
+    sampler = _sampler(loading[-1][0], text, canvas[0])
+    return model.workflow(task, symbol, advice, loading, [text, canvas], [sampler], _saving(sampler, loader))
 
 
 def demo() -> Workflow:
@@ -166,14 +185,15 @@ def _editing(model: Model, task: str, symbol: str, prompt: str, advice: str) -> 
     vae = {"vae": loader[2]} if len(model.files) > 1 else {}
     images = Node("QwenBridgeImages", {"images.image_1": joined[0], **vae}, clip=loader[1])
     text = Node("QwenBridgeEncode", clip=loader[1], prompt=prompt, references=images[0])
-    sampler = _sampler(loader[0], text, images[1], EDIT_SEED)
+    _, *patches = loading = model.denoiser(loader)
+    sampler = _sampler(loading[-1][0], text, images[1], EDIT_SEED)
     decode, save = _saving(sampler, loader)
     last = [[sampler], [decode, save]]
     if model.adds_margin:
         crop = Node("ImageCropV2", image=decode[0], crop_region=images[3])
         sampler.spare_height = 70
         save.inputs["images"], last = crop[0], [[sampler, decode], [crop, save]]
-    return model.workflow(task, symbol, advice, [loader, picture], [joined, images], [text], *last)
+    return model.workflow(task, symbol, advice, [loader, picture], [joined, images], [*patches, text], *last)
 
 
 def edit(model: Model) -> Workflow:
@@ -312,8 +332,8 @@ def all_workflows() -> list[Workflow]:
     return [
         demo(),
         inspect(),
-        *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN, KREA, FLUX3)),
-        *map(edit, (HIDREAM_FULL, KLEIN, QWEN, FLUX3)),
+        *map(text_to_image, (HIDREAM_DEV, Z_IMAGE, KLEIN, QWEN, KREA, FLUX3, QWEN_IMAGE)),
+        *map(edit, (HIDREAM_FULL, KLEIN, QWEN, FLUX3, QWEN_IMAGE_EDIT)),
         style_reference(replace(KREA, add_on="krea2_style_reference.safetensors")),
         layout(HIDREAM_FULL),
         remove_background(QWEN),

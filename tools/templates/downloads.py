@@ -25,8 +25,15 @@ DOWNLOADS = dict(
         _download(_Z_CONTROL, f"{_Z_CONTROL}.safetensors", owner="alibaba-pai", directory="model_patches"),
         _download("Krea-2", "diffusion_models/krea2_turbo_fp8_scaled.safetensors"),
         _download("Krea-2", "text_encoders/qwen3vl_4b_fp8_scaled.safetensors"),
-        _download("Krea-2", "vae/qwen_image_vae.safetensors"),
+        _download("Qwen-Image_ComfyUI", "split_files/vae/qwen_image_vae.safetensors"),
         _download("Krea-2", "loras/krea2_style_reference.safetensors"),
+        _download("Qwen-Image_ComfyUI", "split_files/diffusion_models/qwen_image_2512_fp8_e4m3fn.safetensors"),
+        _download("Qwen-Image_ComfyUI", "split_files/text_encoders/qwen_2.5_vl_7b_fp8_scaled.safetensors"),
+        _download("Qwen-Image-Edit_ComfyUI", "split_files/diffusion_models/qwen_image_edit_2511_fp8mixed.safetensors"),
+        *(
+            _download(name, f"{name}-4steps-V1.0-{numbers}.safetensors", owner="lightx2v", directory="loras")
+            for name, numbers in (("Qwen-Image-2512-Lightning", "fp32"), ("Qwen-Image-Edit-2511-Lightning", "bf16"))
+        ),
         *(
             _download("flux-3-image-klein-comfy", path, owner="black-forest-labs")
             for path in (

@@ -17,8 +17,8 @@ from qwenbridge.models import all_recipes
 from qwenbridge.sampling.recipes import AUTO, RECIPE_METADATA, Recipe, choose_recipe
 
 
-def recipe_of(family_title: str, model_name: str) -> Recipe:
+def recipe_of(family_title: str, model_name: str, lora_names: list[str]) -> Recipe:
     if model_name == demo.NAME:
         return all_recipes()[open_source(demo.STORED).metadata[RECIPE_METADATA]]
     (family,) = (family for family in FAMILIES.values() if family.title == family_title)
-    return choose_recipe(AUTO, all_recipes().values(), family, model_name, {})
+    return choose_recipe(AUTO, all_recipes().values(), family, model_name, {}, lora_names=lora_names)

@@ -18,6 +18,7 @@ BACKGROUNDS = {
     "Qwen-Image 2.1": "#2b4f94",
     "Krea 2": "#7d2f4f",
     "FLUX 3 klein": "#4d6324",
+    "Qwen-Image": "#1f5f7d",
 }
 
 # A stroke is "box" or "ring" with two corners, or "line" with its points, on a card of SIDE x SIDE.

@@ -74,6 +74,7 @@ def test_any_wrapping_of_any_module_finds_its_weight(files, load, family):
     [
         ("krea_2", "krea2.weights.krea2_lora_mapping:Krea2LoRAMapping"),
         ("flux3_klein", "flux3.weights.flux3_lora_mapping:Flux3LoRAMapping"),
+        ("qwen_image", "qwen.weights.qwen_lora_mapping:QwenLoRAMapping"),
     ],
 )
 def test_all_names_that_mflux_takes_for_a_layer_find_the_same_rows(files, load, family, mapping):

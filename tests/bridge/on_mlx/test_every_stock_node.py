@@ -126,7 +126,7 @@ def test_a_node_works_as_on_torch_or_is_refused_as_the_switch_expects(bench, unp
             assert_alike(result, attempt(bench(family, "torch"), node_type))
         if torch.is_tensor(result) and NODES[node_type].RETURN_TYPES[0] == "MODEL":
             change = relative_error(result, unpatched(family, **SAMPLING.get(node_type, {})))
-            is_idle = node_type in IDLE or (node_type, family) == ("ContextWindowsManual", "krea_2")  # of one frame
+            is_idle = node_type in IDLE or (node_type == "ContextWindowsManual" and FAMILIES[family].latent_rank == 5)
             assert (change == 0) if is_idle else (change > TOLERANCE), (family, change)
 
 

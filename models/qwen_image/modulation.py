@@ -1,0 +1,50 @@
+"""Every block's shifts, scales and gates, for all of a run's sigmas from one reading of their weights."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import mlx.core as mx
+
+from ...engine.memo import Memo
+from ...engine.step import Floats, Step
+from ...engine.weights import Weights
+from ...notices import warn
+from .tensors import ATTENTION, BLOCKS, SIGMAS_AT_ONCE
+
+Table = list[dict[str, mx.array]]  # by block and stream, [sigmas, 6, width]
+
+
+class Modulations:
+    def __init__(self, weights: Weights, embed: Callable[[float], mx.array], memo: Memo) -> None:
+        """`embed` gives the layers' input for a sigma, [1, width]."""
+        self.weights, self.embed, self.memo = weights.streamed(), embed, memo
+
+    def at(self, step: Step[Floats]) -> tuple[Table, int]:
+        """A table whose last row is for sigma 0, and the row for the step's sigma.
+
+        Which sigmas share a product depends on the schedule alone, so nothing that ran before changes a bit.
+        """
+        known = tuple(dict.fromkeys(step.schedule[:-1]))
+        if step.sigma in known:
+            part, row = divmod(known.index(step.sigma), SIGMAS_AT_ONCE)
+            kind, sigmas = "modulations", known[part * SIGMAS_AT_ONCE :][:SIGMAS_AT_ONCE]
+        else:
+            kind, sigmas, row = "modulations between", (step.sigma,), 0
+        if known and step.next_sigma is None:
+            warn(
+                "This sampler asks for sigmas between those of its schedule, and for each a third of the model is "
+                "read from the disk again. Samplers such as euler, dpmpp_2m and res_multistep read it once."
+            )
+        self.memo.forget_on_change(kind, sigmas)
+        return self.memo.get(kind, sigmas, partial(self._table, (*sigmas, 0)), lasting=step.sigma in known), row
+
+    def _table(self, sigmas: Sequence[float]) -> Table:
+        times = mx.concatenate(list(map(self.embed, sigmas)))
+
+        def of(module: str) -> mx.array:
+            values = self.weights.linear(module)(times).reshape(len(times), 6, -1)
+            self.weights.runtime.evaluate(values)  # which frees the weight
+            return values
+
+        depth = self.weights.checkpoint.architecture.depth
+        return [{stream: of(f"{BLOCKS}.{number}.{stream}_mod.1") for stream in ATTENTION} for number in range(depth)]
