@@ -43,6 +43,7 @@ class Architecture(ABC):
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that files may hold and nobody reads
     lookalikes: ClassVar[tuple[Lookalike, ...]] = ()  # other models that users take for this one
     norm_ending: ClassVar[str] = "weight"  # in ComfyUI's model, for what files call a norm's scale
+    may_be_zeros: ClassVar[tuple[str, ...]] = ()  # how the names end of matrices that a release left untrained
     released_depths: ClassVar[Mapping[int, int]] = {}  # by width, the blocks in all stacks of a released model
 
     @property

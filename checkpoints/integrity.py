@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .architecture import is_block_matrix
@@ -36,7 +37,9 @@ def doubts(checkpoint: Checkpoint[Any], is_pruned: bool = False) -> Iterator[str
                 "on purpose, it is one shard of several: use the model's single file, or all shards under their "
                 "own names."
             )
-    yield from unfinished_download(checkpoint.source)
+    source, untrained = checkpoint.source, checkpoint.architecture.may_be_zeros
+    trained = {name: tensor for name, tensor in source.tensors.items() if not name.endswith(untrained)}
+    yield from unfinished_download(replace(source, tensors=trained))
 
 
 def unfinished_download(source: Source) -> Iterator[str]:

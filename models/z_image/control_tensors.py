@@ -27,6 +27,7 @@ class ZImageControl(ControlNet):
 
     family = Z_IMAGE
     signature = (f"{EMBEDDER}.weight", f"{LAYERS}.0.before_proj.weight")
+    may_be_zeros = tuple(f"{REFINER}.{name}_proj.weight" for name in ("0.before", "0.after", "1.after"))
     other_names: ClassVar = {name: others for name, others in ZImage.other_names.items() if ".attention." in name}
 
     @classmethod

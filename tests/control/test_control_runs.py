@@ -301,6 +301,17 @@ def test_other_mistakes_are_named(loaded):
         calls.sample(steer(model, vae, "z_3"), (area, prompts[1]), calls.empty_latent(128, 64))
 
 
+def test_an_empty_refiner_is_not_taken_for_an_unfinished_download(models):
+    tensors = tiny.weights(replace(control.CONTROLS["z_15"], width=512))
+    for name in ("0.before", "0.after", "1.after"):
+        tensors[f"control_noise_refiner.{name}_proj.weight"] = torch.zeros(512, 512)
+    path = models / "model_patches" / "empty.safetensors"
+    assert not calls.warned(load_controlnet, tiny.save(tensors, path).name)
+    tensors["control_layers.3.after_proj.weight"] = torch.zeros(512, 512)
+    assert "has only zeros" in calls.warned(load_controlnet, tiny.save(tensors, path).name)
+    path.unlink()
+
+
 def test_each_loader_says_what_the_others_file_is(models, files, steered):
     path = tiny.save(tiny.weights(tiny.Z_IMAGE), models / "model_patches" / "model.safetensors")
     with pytest.raises(QwenBridgeError, match=r"model.safetensors is a Z-Image model. Choose a Fun ControlNet Union"):
