@@ -232,7 +232,9 @@ def test_what_the_stock_loader_holds_is_streamed_from_there_and_counted(loaded, 
     (held,) = (each for each in management.loaded_models() if each.model is not model.model)
     assert role_of(held) == "ControlNet" and held.loaded_size() < 0.02 * patch.model_size()
     least, streaming = (least_budget(partial(draw, each, prompts)) for each in (controlled, from_file))
-    assert 0.8 < (least - streaming) / patch.model_size() <= 1  # from the file, each block's qkv has to be joined
+    # From the file a block's qkv has to be joined, which takes that matrix three times more: read, copied and joined.
+    joining = 3 * 4 * 3 * control.CONTROLS[name].width ** 2
+    assert patch.model_size() - joining <= least - streaming <= patch.model_size()
     with budget_of(streaming), pytest.raises(QwenBridgeError, match="With QwenBridge ControlNet Loader, it fits"):
         draw(controlled, prompts)
 

@@ -27,6 +27,8 @@ ARCHITECTURES = {
     "wide klein": replace(tiny.FLUX2_KLEIN, text_width=384),
     "qwen": tiny.QWEN_IMAGE_21,
     "hidream": tiny.HIDREAM_O1,
+    "qwen image": tiny.QWEN_IMAGE,
+    "qwen25vl": tiny.QWEN25_VL,
     "qwen3": tiny.QWEN3,
     "qwen3vl": tiny.QWEN3_VL,
     "ae": FluxVae(16),
@@ -469,3 +471,20 @@ def test_any_json_anywhere_gets_a_decision(decided, nodes, junk, data):
     place = data.draw(st.sampled_from([node, node["inputs"]]))
     place[data.draw(st.sampled_from([*place, "_meta"]))] = junk
     assert decided(nodes).graph.keys() == nodes.keys()
+
+
+@pytest.mark.parametrize(("name", "family"), [("qwen25vl", "qwen_image"), ("qwen3vl", "qwen_image_21")])
+def test_of_two_families_with_one_type_the_encoder_tells_which(decided, graph, name, family):
+    encoder = clip(graph, name, "qwen_image")
+    sampled(graph, graph.add("AnotherPacksLoader")[0], encoder[0])
+    assert decided(graph).graph[encoder.id]["inputs"]["family"] == family
+
+
+@pytest.mark.parametrize(("method", "moves"), [("index", True), ("index_timestep_zero", True), ("offset", False)])
+def test_qwen_image_moves_with_the_reference_methods_that_it_follows(decided, graph, method, moves):
+    def with_method(text):
+        return graph.add("FluxKontextMultiReferenceLatentMethod", conditioning=text, reference_latents_method=method)[0]
+
+    model = unet(graph, "qwen image")
+    sampled(graph, model[0], clip(graph, "qwen25vl", "qwen_image")[0], with_method)
+    assert (model.id in decided(graph).moved) == moves

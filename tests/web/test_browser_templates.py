@@ -1,6 +1,7 @@
 """ComfyUI's own templates in a real browser with the switch on, against QwenBridge Loader wired in by hand."""
 
 import json
+import re
 from copy import deepcopy
 
 import numpy as np
@@ -8,6 +9,11 @@ import pytest
 from comfy_server import PACK_FOLDER, REPOSITORY, ComfyServer
 from PIL import Image
 
+from qwenbridge.models import open_checkpoint
+from qwenbridge.switch.decision import decide
+from qwenbridge.switch.files import ModelFile
+from qwenbridge.switch.graph import NodeType
+from qwenbridge.switch.settings import Settings
 from support import official
 from support.browser import open_canvas
 from support.switch import switched_on
@@ -35,19 +41,38 @@ NAMES = [
     "utility_pid_latent_upscale_dit",
     "utility_z_image_turbo_2k_upscaler.app",
 ]
+QWEN_IMAGE_EDITS = [
+    "image-qwen_image_edit_2511_lora_inflation",
+    "image_firered_image_edit1_1",
+    "image_qwen_image_edit",
+    "image_qwen_image_edit_2509",
+    "image_qwen_image_edit_2509_relight",
+    "image_qwen_image_edit_2511",
+    "image_qwen_image_edit_2511_int8",
+    "template_qwen_image_edit_2511_systms_action",
+    "templates-1_click_multiple_character_angles-v1.0",
+    "templates-1_click_multiple_scene_angles-v1.0",
+    "templates-image_to_real",
+    "templates-portrait_light_migration",
+    "templates_rob_portrait_light_migration.app",
+]
 QWEN_IMAGE = [
+    *QWEN_IMAGE_EDITS,
     "image_qwen_Image_2512",
     "image_qwen_image",
     "image_qwen_image_2512_with_2steps_lora",
-    "image_qwen_image_edit",
-    "image_qwen_image_edit_2509",
-    "image_qwen_image_edit_2511",
     "image_qwen_image_union_control_lora",
     "template_qwen_Image_2512_360_lora",
     "template_qwen_image_illustration_lora",
     "template_sugar_coated_gummy_style_qwen",
 ]
-NAMES += QWEN_IMAGE
+# Their model stays on torch.
+QWEN_IMAGE_CONTROLNETS = [
+    "image_qwen_Image_2512_controlnet",
+    "image_qwen_image_controlnet_patch",
+    "image_qwen_image_instantx_controlnet",
+    "image_qwen_image_instantx_inpainting_controlnet",
+]
 # Some subgraphs give these widgets names of their own.
 SIDES, STEPS = ("width", "height", "value", "value_1"), ("steps", "steps_1")
 QUICK = dict.fromkeys(SIDES, 64) | dict.fromkeys(STEPS, 2) | {"megapixels": 0.01, "ResolutionSelector.megapixels": 0.1}
@@ -67,7 +92,7 @@ BY_HAND = "by_hand"
 def server(tmp_path_factory):
     """One of its own, so that the official file names and the memory of the full-size models go when it does."""
     base = tmp_path_factory.mktemp("templates")
-    named = set().union(*(official.named_files(official.read(name)) for name in NAMES))
+    named = set().union(*(official.named_files(official.read(name)) for name in (*NAMES, *QWEN_IMAGE)))
     official.write_stand_ins({*named, f"models/diffusion_models/{official.STEERED_Z_IMAGE}"}, base)
     # Under a second name, no denoiser's result can come from the cache of the run before.
     (base / "models" / "diffusion_models" / BY_HAND).mkdir()
@@ -171,7 +196,8 @@ def open_template(canvas, name, **changes):
 def test_these_are_all_the_templates_for_our_families_that_need_only_local_nodes(server):
     schemas = server.get("/object_info")
     local = {name for name, schema in schemas.items() if not schema["python_module"].startswith("custom_nodes")}
-    assert official.runnable_templates(local) == set(NAMES)
+    on_the_internet = {"templates-all_in_one-image_edit_models"}
+    assert official.runnable_templates(local) - on_the_internet == {*NAMES, *QWEN_IMAGE, *QWEN_IMAGE_CONTROLNETS}
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != CONTROLNET])
@@ -187,3 +213,54 @@ def test_the_controlnet_template_runs_on_mlx(canvas):
     history = run_and_compare(canvas, {*our_loaders(sent), patch})
     assert_reopens_as(canvas, history, sent)
     assert "It has 6 blocks" in "\n".join(history["outputs"][patch]["text"])
+
+
+def with_little_work(prompt):
+    """One step for the first picture that is saved. Some nodes always scale to a megapixel, so those are passed by."""
+    saves = [number for number, node in prompt.items() if node["class_type"].startswith("SaveImage")]
+    small = {number: deepcopy(node) for number, node in prompt.items() if number not in saves[1:]}
+    for node in small.values():
+        inputs = node["inputs"]
+        if node["class_type"] == "KSampler":
+            inputs["steps"] = 1
+        elif node["class_type"] == "FluxKontextImageScale":
+            node["class_type"], inputs["upscale_method"], inputs["scale_by"] = "ImageScaleBy", "area", 1
+        elif node["class_type"].startswith("TextEncodeQwenImageEdit"):
+            del inputs["vae"]
+    return {number: node for number, node in small.items() if node["class_type"] != "PreviewImage"}
+
+
+@pytest.mark.parametrize("name", QWEN_IMAGE)
+def test_a_qwen_image_template_runs_on_mlx(canvas, name):
+    server, sent = canvas.server, with_little_work(open_template(canvas, name))
+    with switched_on(server):
+        job = server.submit(sent)
+        server.wait(job)
+    history = server.get(f"/history/{job}")[job]
+    ran = {history["prompt"][2][number]["inputs"].get("engine") for number in our_loaders(sent)}
+    assert len(our_loaders(sent)) >= 3 and ran == {"mlx"}
+    assert all(np.asarray(Image.open(path)).std() > 1 for path in pictures(server, history).values())
+    assert pictures(server, history)
+
+
+def test_the_edit_2511_template_at_its_own_sizes_gives_the_hand_wired_picture(canvas):
+    sent = open_template(canvas, "image_qwen_image_edit_2511", **{"PrimitiveInt.value": 1, "PrimitiveFloat.value": 1})
+    assert_reopens_as(canvas, run_and_compare(canvas, set(our_loaders(sent))), sent)
+
+
+@pytest.mark.parametrize("name", QWEN_IMAGE_CONTROLNETS)
+def test_a_template_with_qwen_images_own_controlnet_keeps_its_model_on_torch(canvas, name):
+    sent, schemas = open_template(canvas, name), canvas.server.get("/object_info")
+
+    def node_type(name):
+        return NodeType(tuple(map(str, schemas[name]["output"])), schemas[name]["output_node"])
+
+    def look_up(folder, name):
+        path = canvas.server.base / "models" / folder / name
+        return (
+            ModelFile(name, open_checkpoint(path).architecture) if path.exists() else ModelFile(name, is_foreign=True)
+        )
+
+    verdicts = decide(sent, node_type, look_up, Settings(enabled=True)).verdicts
+    (model,) = (number for number, file in our_loaders(sent).items() if re.match("qwen_image.*fp8", file))
+    assert re.match("Stays on torch: (ControlNet|QwenImageDiffsynthControlnet).* cannot reach", verdicts[model].text)
