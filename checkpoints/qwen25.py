@@ -90,9 +90,10 @@ class Qwen25Encoder(TextEncoder):
     signature = ("model.layers.0.self_attn.k_proj.bias", "model.layers.0.mlp.gate_proj.weight")
     released_depths: ClassVar = {DECODER.width: DECODER.depth}
     renames: ClassVar = (
-        (r"^encoder\.", "model."),  # mflux's three
+        (r"^encoder\.", "model."),  # mflux's, down to the tables of frequencies that nobody reads
         (r"merger\.mlp_0\.", "merger.mlp.0."),
         (r"merger\.mlp_1\.", "merger.mlp.2."),
+        (r"^model\.layers\.\d+\.self_attn\.(?=rotary_emb)", ""),
         *TextEncoder.renames,
     )
     other_names: ClassVar = {

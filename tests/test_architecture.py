@@ -99,7 +99,7 @@ def test_nothing_else_names_a_family():
     node_ids = re.compile(r'"[A-Za-z0-9_]+"')  # ComfyUI's own, which the switch lists
     found = {}
     for path in (*SOURCES, *ROOT.glob("web/*.js")):
-        text = path.read_text("utf-8")
+        text = path.read_text("utf-8").replace("QwenImageDiffsynthControlnet", "")  # a stock node, for several families
         if folder_of(path) not in ("families.py", "models"):
             found[path] = names.findall(node_ids.sub("", text) if path.name == "refused_nodes.py" else text)
     assert {path: each for path, each in found.items() if each} == {}

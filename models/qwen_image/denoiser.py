@@ -28,7 +28,7 @@ from ...engine.rope import Rope, axial_rope, grid
 from ...engine.scaled import Scaled, joined
 from ...engine.step import Floats, Place, Step
 from ...engine.weights import Weights
-from .modulation import Modulations
+from .modulation import Modulation, Modulations, in_row
 from .tensors import ATTENTION, BLOCKS, PICTURE, ROPE_AXES, ROPE_THETA, TEXT
 
 EPS = 1e-6
@@ -39,7 +39,7 @@ Streams = dict[str, Runs]
 
 
 class Stream:
-    """The text's or the picture's half of a block. A modulation is shift, scale and gate, for attention and the MLP."""
+    """The text's or the picture's half of a block."""
 
     def __init__(self, weights: Weights, name: str) -> None:
         self.runtime = weights.runtime
@@ -47,7 +47,7 @@ class Stream:
         self.norm_q, self.norm_k = (head_norm(weights, f"attn.{each}", EPS) for each in ATTENTION[name][4:])
         self.mlp_in, self.mlp_out = weights.linear(f"{name}_mlp.net.0.proj"), weights.linear(f"{name}_mlp.net.2")
 
-    def normed(self, xs: Runs, modulations: Runs) -> Scaled:
+    def normed(self, xs: Runs, modulations: Sequence[Modulation]) -> Scaled:
         parts = [modulated(x, each[1], each[0]) for x, each in zip(xs, modulations, strict=True)]
         return for_linears(mx.concatenate(parts), self.runtime)
 
@@ -60,7 +60,7 @@ class Stream:
     def values(self, normed: Scaled) -> Scaled:
         return Scaled.plus(*self.to_v.terms(normed))
 
-    def finish(self, x: mx.array, mixed: Scaled, modulation: mx.array) -> mx.array:
+    def finish(self, x: mx.array, mixed: Scaled, modulation: Modulation) -> mx.array:
         """One run, from its part of the attention's result on."""
         x = add_gated(x, modulation[2], *self.to_out.terms(mixed))
         normed = for_linears(modulated(x, modulation[4], modulation[3]), self.runtime)
@@ -72,7 +72,9 @@ class Block:
     def __init__(self, weights: Weights) -> None:
         self.streams = {name: Stream(weights, name) for name in ATTENTION}
 
-    def __call__(self, xs: Streams, modulations: Streams, rope: Rope, attend: Attention, only: int = 0) -> Streams:
+    def __call__(
+        self, xs: Streams, modulations: dict[str, list[Modulation]], rope: Rope, attend: Attention, only: int = 0
+    ) -> Streams:
         """With `only`, nothing is wanted but so many of the picture's first tokens."""
         normed = {name: stream.normed(xs[name], modulations[name]) for name, stream in self.streams.items()}
         k = rope(mx.concatenate([self.streams[name].keys(x) for name, x in normed.items()], axis=2))
@@ -119,11 +121,11 @@ class Model(Denoiser):
             return {TEXT: [text], PICTURE: list(map(mx.concatenate, [own, embedded] if is_split else [own + embedded]))}
 
         def through(block: Block, xs: Streams, place: Place) -> Streams:
-            modulations = {name: [table[place.number][name][each] for each in rows[name]] for name in rows}
+            modulations = {name: [in_row(table[place.number][name], each) for each in rows[name]] for name in rows}
             return block(xs, modulations, rope, attend, only=math.prod(grids[0]) * place.is_last)
 
         (x,) = (yield from self.blocks.in_turns(start(), through, step.hooks))[PICTURE]
-        scale, shift = mx.split(self.norm_out(_time(self.time_in, step.sigma))[0], 2)
+        scale, shift = mx.split(self.norm_out(_time(self.time_in, step.sigma)).squeeze(0), 2)
         return from_patches(self.proj_out(modulated(x, scale, shift)), step.latent.shape)
 
     def _text(self, text: Floats) -> mx.array:

@@ -11,7 +11,13 @@ from ...engine.weights import Weights
 from ...notices import warn
 from .tensors import ATTENTION, BLOCKS, SIGMAS_AT_ONCE
 
-Table = list[dict[str, mx.array]]  # by block and stream, [sigmas, 6, width]
+Modulation = list[mx.array]  # shift, scale and gate, for attention and then for the MLP
+Table = list[dict[str, mx.array]]  # by block and stream, [sigmas, 6 * width]
+
+
+def in_row(values: mx.array, row: int) -> Modulation:
+    """By slices, since an index would be a gather, which copies."""
+    return list(mx.split(values[row:][:1].squeeze(0), 6))
 
 
 class Modulations:
@@ -42,7 +48,7 @@ class Modulations:
         times = mx.concatenate(list(map(self.embed, sigmas)))
 
         def of(module: str) -> mx.array:
-            values = self.weights.linear(module)(times).reshape(len(times), 6, -1)
+            values = self.weights.linear(module)(times)
             self.weights.runtime.evaluate(values)  # which frees the weight
             return values
 

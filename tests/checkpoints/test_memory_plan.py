@@ -14,7 +14,7 @@ from qwenbridge import FAMILIES
 from qwenbridge.bridge import memory
 from qwenbridge.checkpoints.architecture import Denoiser
 from qwenbridge.checkpoints.memory import Plan
-from qwenbridge.checkpoints.memory_plan import Job, Work, plan_memory, usual_work
+from qwenbridge.checkpoints.memory_plan import Job, Work, plan_memory, room_to_keep, usual_work
 from qwenbridge.loading import loaders
 from qwenbridge.models import all_recipes, open_checkpoint
 from support import calls
@@ -39,7 +39,7 @@ def test_as_many_blocks_as_fit_are_kept_and_the_others_spread_evenly(job_of, nam
     assert job.need(plan, work) <= budget
     if places := [place for place, block in enumerate(job.cycle) if block in plan.streamed]:
         block = max(job.streamed_bytes(Plan(streamed=frozenset([each]))) for each in job.cycle)
-        assert budget - job.need(plan, work) < 3 * block
+        assert room_to_keep(budget) - job.need(plan, work) < 2 * block
         gaps = [later - earlier for earlier, later in pairwise([*places, places[0] + len(job.cycle)])]
         assert max(gaps) - min(gaps) <= 1
 
@@ -88,7 +88,7 @@ def test_an_8_gb_mac_admits_each_official_file_unquantised(monkeypatch, models, 
             prompts = (text, text) if family.encoder else calls.encode(clip)
             with pytest.raises(Admitted):
                 calls.sample(model, prompts, calls.empty_latent(side, side), recipe=recipe, cfg=4)
-            ((plan, _, overrides, together),) = admitted
+            ((plan, _, overrides, together, _),) = admitted
             # Two of that file's blocks take 1.7 GB, which leaves no room for a second pass to wait.
             assert (plan.quantize, overrides, together) == ("none", {}, 1 if name == "krea2_raw_bf16" else 2)
     path.unlink()

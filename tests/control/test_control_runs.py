@@ -234,7 +234,7 @@ def test_what_the_stock_loader_holds_is_streamed_from_there_and_counted(loaded, 
     least, streaming = (least_budget(partial(draw, each, prompts)) for each in (controlled, from_file))
     # From the file a block's qkv has to be joined, which takes that matrix three times more: read, copied and joined.
     joining = 3 * 4 * 3 * control.CONTROLS[name].width ** 2
-    assert patch.model_size() - joining <= least - streaming <= patch.model_size()
+    assert least - streaming == pytest.approx(patch.model_size() - joining, abs=1e5)  # a refusal rounds to 0.1 MB
     with budget_of(streaming), pytest.raises(QwenBridgeError, match="With QwenBridge ControlNet Loader, it fits"):
         draw(controlled, prompts)
 

@@ -107,9 +107,10 @@ def test_qwen_image_21_gives_each_image_one_entry_as_core_does():
 @pytest.mark.parametrize("thinking", [False, True])
 def test_generate_text_gets_the_plain_chat_turn_that_core_gives_a_language_model(thinking):
     core = stock(qwen3vl.Qwen3VLTokenizer)
-    expected = core.tokenize_with_weights(words(600), thinking=thinking, **GENERATE_TEXT)["qwen3vl_8b"]
     with collect() as notices:
         for family in FAMILIES.values():
+            is_plain = thinking or family.name == "qwen_image"  # Qwen2.5 knows no tags for thinking
+            expected = core.tokenize_with_weights(words(600), thinking=is_plain, **GENERATE_TEXT)["qwen3vl_8b"]
             assert tokenize(family, words(600), thinking=thinking, **GENERATE_TEXT)[family.token_key] == expected
     assert notices == []
     options = {**GENERATE_TEXT, "thinking": thinking, "image": torch.rand(2, 32, 32, 3)}

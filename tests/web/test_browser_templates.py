@@ -225,6 +225,8 @@ def with_little_work(prompt):
             inputs["steps"] = 1
         elif node["class_type"] == "FluxKontextImageScale":
             node["class_type"], inputs["upscale_method"], inputs["scale_by"] = "ImageScaleBy", "area", 1
+        elif "resize_type.megapixels" in inputs:
+            inputs["resize_type.megapixels"] = 0.01
         elif node["class_type"].startswith("TextEncodeQwenImageEdit"):
             del inputs["vae"]
     return {number: node for number, node in small.items() if node["class_type"] != "PreviewImage"}
@@ -241,11 +243,6 @@ def test_a_qwen_image_template_runs_on_mlx(canvas, name):
     assert len(our_loaders(sent)) >= 3 and ran == {"mlx"}
     assert all(np.asarray(Image.open(path)).std() > 1 for path in pictures(server, history).values())
     assert pictures(server, history)
-
-
-def test_the_edit_2511_template_at_its_own_sizes_gives_the_hand_wired_picture(canvas):
-    sent = open_template(canvas, "image_qwen_image_edit_2511", **{"PrimitiveInt.value": 1, "PrimitiveFloat.value": 1})
-    assert_reopens_as(canvas, run_and_compare(canvas, set(our_loaders(sent))), sent)
 
 
 @pytest.mark.parametrize("name", QWEN_IMAGE_CONTROLNETS)

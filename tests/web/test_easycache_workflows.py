@@ -49,18 +49,22 @@ def run(server):
 
 
 def test_only_the_models_with_twenty_steps_or_more_offer_it_and_their_notes_say_how():
-    assert [each for each in WORKFLOWS if "Ctrl+B" in each.note] == OFFERING
-    assert [DEMO.task, *OTHERS] == ["demo", *(each for each in WORKFLOWS if each.model.startswith(("HiD", "Qwen-")))]
+    assert [each for each in WORKFLOWS if re.search(r"EasyCache.*Ctrl\+B", each.note)] == OFFERING
+    assert [DEMO.task, *OTHERS] == [
+        "demo",
+        *(each for each in WORKFLOWS if each.model.startswith(("HiD", "Qwen-Image 2.1"))),
+    ]
     assert "Ctrl+B" in definitions.lora(replace(definitions.Z_IMAGE, files=("z_image_bf16.safetensors",))).note
 
 
 @pytest.mark.parametrize("workflow", OTHERS, ids=lambda workflow: workflow.name)
-def test_bypassed_it_changes_nothing_and_enabled_it_skips_steps(run, files, workflow, monkeypatch):
+def test_bypassed_it_changes_nothing_and_enabled_it_skips_steps(run, files, steered, workflow, monkeypatch):
     monkeypatch.setattr(definitions, "MANY_STEPS", math.inf)
     (plain,) = (each for each in definitions.all_workflows() if each.name == workflow.name)
     assert len(plain.ids) == len(workflow.ids) - 1
     (family,) = (family.name for family in FAMILIES.values() if family.title == workflow.model)
-    values = files[family].loader_inputs("mlx") | QUICK
+    values = (steered if "ControlNet" in workflow.task else files)[family].loader_inputs("mlx") | QUICK
+    values["name"] = "qwen.safetensors"
     (without, _), (bypassed, ran) = run(plain, **values), run(workflow, **values)
     assert ran is None
     np.testing.assert_array_equal(bypassed, without)

@@ -7,6 +7,7 @@ from templates.canvas import api_format
 from templates.definitions import WORKFLOWS
 
 from qwenbridge import FAMILIES
+from support import loras, tiny
 from support.processors import picture
 
 QUICK = {"width": 64, "height": 64, "steps": 1, "megapixels": 0.01}
@@ -19,8 +20,9 @@ def each(*tasks):
 
 
 @pytest.fixture(scope="module")
-def run(server, files):
+def run(server, models, files):
     """Runs a workflow on tiny files. Gives the text and the pictures that each type of node shows."""
+    lightning = loras.write(models, loras.lora(loras.matrices(tiny.QWEN_IMAGE, within="attn")))
     schemas = server.get("/object_info")
 
     def run(workflow, pixels, **changes):
@@ -28,6 +30,7 @@ def run(server, files):
         name = f"{workflow.name} {pixels.shape}.png"
         Image.fromarray(pixels).save(server.base / "input" / name)
         values = files[family].loader_inputs("mlx" if FAMILIES[family].hand_over else "torch") | QUICK | changes
+        values["lora_name"] = lightning
         nodes = api_format(workflow, schemas)
         for node in nodes.values():
             own = {"image": name} if node["class_type"] == "LoadImage" else values
