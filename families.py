@@ -17,12 +17,12 @@ MAX_LAYOUT_BOXES = 64
 PAD_ID = 151643  # <|endoftext|>
 TURN_START_ID = 151644  # <|im_start|>
 TURN_END_ID = 151645  # <|im_end|>
-VISION_START_ID = 151652
-VISION_END_ID = 151653
 IMAGE_PAD_ID = 151655
 TIMESTEP_ID = 151673  # HiDream-O1's <|tms_token|>
 
 NAG_NODE = "NAGuidance"  # the stock Normalized Attention Guidance
+# In ComfyUI's conditionings: the key of a reference method, and the method that puts references at sigma 0.
+METHOD_KEY, CLEAN_REFERENCES = "reference_latents_method", "index_timestep_zero"
 
 _EXTENSION = ".safetensors"
 _USER_TURN = "<|im_start|>user\n"
@@ -81,10 +81,6 @@ class EncoderUse:
     def reads_pads(self) -> bool:
         return self.padded_length > 0 or self.padded_multiple > 1
 
-    @property
-    def drops_system_turn(self) -> bool:
-        return self.dropped_turns > 0
-
 
 @dataclass(frozen=True)
 class HandOver:
@@ -137,9 +133,7 @@ class Family:
     reference_method: str | None = None  # core's `reference_latents_method`, where the model has no default
     other_reference_methods: tuple[str, ...] = ()  # that it follows on MLX beside index, unless it tolerates them all
     reference_note: str = ""  # what else its references need
-    first_edition: "Family | None" = (
-        None  # the same row for an earlier variant, whose references are prepared otherwise
-    )
+    first_edition: "Family | None" = None  # this row for an earlier variant, which takes references otherwise
     control: ControlUse | None = None
 
     @property
@@ -327,7 +321,7 @@ KREA_2 = Family(
     ),
     reference_rule="two_areas",
     reference_name="Picture {number}",
-    reference_method="index_timestep_zero",
+    reference_method=CLEAN_REFERENCES,
     reference_note="It follows references only with a LoRA for them, such as krea2_style_reference.safetensors.",
     latent_channels=16,
     latent_scale=8,
@@ -387,7 +381,7 @@ _QWEN_IMAGE = Family(
     ),
     reference_rule="seen_small",
     reference_name="Picture {number}",
-    other_reference_methods=("index_timestep_zero",),
+    other_reference_methods=(CLEAN_REFERENCES,),
     latent_channels=16,
     latent_scale=8,
     latent_rank=5,

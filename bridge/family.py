@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +16,7 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..encoders.prepared import CONDITIONING_KEY
 from ..engine.step import Floats, Hook, Step
 from ..errors import QwenBridgeError, refuse
-from ..families import FAMILIES, Family
+from ..families import CLEAN_REFERENCES, FAMILIES, METHOD_KEY, Family
 from ..notices import warn
 from .control import ControlBridge, family_of
 from .machine import Engine
@@ -86,7 +86,7 @@ class Bridge(ABC):
 
     def step(self, step: Step[Floats], conds: Mapping[str, Any], options: Options) -> Step[Any]:
         """Add to a step what only this family takes. `conds` is whatever the model's `extra_conds` made."""
-        return step
+        return replace(step, clean_references=conds.get("ref_latents_method") == CLEAN_REFERENCES)
 
     def translate(self, patch: host.BlockPatch) -> Hook | None:
         """The hook that does on MLX what a node's patch does on torch, if there is one."""
@@ -177,6 +177,13 @@ class Bridge(ABC):
                     f"Reference {number} is a batch of {len(latent)}, so each new picture sees only one of them. "
                     "To show it all, give the batch to QwenBridge Images."
                 )
+
+
+def require_methods(conds: Sequence[Cond], *followed: str) -> None:
+    """Refuse references by any other method."""
+    for cond in conds:
+        if cond.get("reference_latents") and (method := cond.get(METHOD_KEY)) not in (None, *followed):
+            refuse(f"The reference method {method}", f"Set it to {' or '.join(followed)}")
 
 
 def refuse_video(family: Family, latent: torch.Tensor, name: str) -> None:

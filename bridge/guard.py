@@ -89,6 +89,8 @@ def _guarded_run(
             f"{family.title} cannot run without a prompt. Connect every conditioning of the guider, if only to an "
             "empty prompt."
         )
+    if any(cond.get("guidance") is not None for cond in conds):
+        warn(f"{family.title} has no guidance input, so FluxGuidance has no effect. Use cfg.")
     size, own_options = picture_size(family, latent), guider.model_options["transformer_options"]
     check_patches(own_options, family, origin.checkpoint)
     origin.bridge.prepare(conds, origin, *size)

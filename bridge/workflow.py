@@ -1,6 +1,6 @@
 """What the running workflow says of a node's inputs that the inputs themselves no longer hold.
 
-It serves messages and recipe=auto. Whatever another node computes is unknown here, as is all outside a server.
+It serves messages and announced choices. What another node computes is unknown here, as is all outside a server.
 """
 
 from collections.abc import Iterator

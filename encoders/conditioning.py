@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..errors import QwenBridgeError
-from ..families import FAMILIES, Family
+from ..families import FAMILIES, METHOD_KEY, Family
 from ..notices import notify, warn
 from .clip_tokenizer import (
     VISION_BLOCK,
@@ -74,7 +74,7 @@ def encode_prompts(
         }
         if references is not None:
             extras["reference_latents"] = list(references.latents)
-            extras |= {"reference_latents_method": family.reference_method} if family.reference_method else {}
+            extras |= {METHOD_KEY: family.reference_method} if family.reference_method else {}
         return clip.encode_from_tokens_scheduled(tokens, add_dict=extras)
 
     return EncodedPrompts(encode(positive, positive_ids), encode(negative, negative_ids), len(positive.ids))

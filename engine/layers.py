@@ -64,6 +64,11 @@ def add_gated_runs(xs: Sequence[mx.array], gates: Sequence[mx.array], *changes: 
     ]
 
 
+def in_runs(own: list[mx.array], references: list[mx.array], are_clean: bool) -> list[mx.array]:
+    """The tokens joined. References at sigma 0 have their own modulation, and so their own run."""
+    return list(map(mx.concatenate, [own, references] if are_clean and references else [own + references]))
+
+
 def silu(x: mx.array) -> mx.array:
     return x * mx.sigmoid(x)
 
@@ -92,12 +97,11 @@ def gelu(x: mx.array) -> mx.array:
 
 @fused
 def gelu_tanh(x: mx.array) -> mx.array:
-    """(1 + tanh(u)) / 2 is sigmoid(2 u), which is short enough for MLX to make one kernel of."""
-    return x * mx.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+    return x * _gelu_gate(x)
 
 
 def _gelu_gate(x: mx.array) -> mx.array:
-    """As in `gelu_tanh`, in fewer steps: MLX ends a kernel at a depth of eleven operations."""
+    """(1 + tanh(u)) / 2 is sigmoid(2 u), which is short enough for MLX to make one kernel of."""
     return mx.sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * mx.square(x)))
 
 

@@ -23,7 +23,7 @@ from .chat_families import THINK_TAGS, THOUGHT_CHANNEL, Marks
 from .decoding import IncrementalTranscript, Transcript
 from .reply import lead_in
 
-_REMEDY = "Connect a Qwen3 text encoder, or disconnect clip and choose an llm_name."
+_REMEDY = "Connect a Qwen text encoder from a QwenBridge loader, or disconnect clip and choose an llm_name."
 # Core decodes every family's reasoning as think tags, but Gemma 4's opening only once it is complete.
 _CORE_MARKS = Marks((*THINK_TAGS.reasoning, *THOUGHT_CHANNEL.reasoning), THINK_TAGS.answer)
 

@@ -19,8 +19,14 @@ _ANY_FOLDER = "transformer"
 _EXTENSION = r"(?i)\.(safetensors|sft|gguf|ckpt|pth?|bin)(\.index\.json)?( \[\w+\])?$"
 _SHARD_OR_SECOND_DOWNLOAD = r"-\d+-of-\d+| ?\(\d+\)$"
 _UNDONE = r"(de|un|no|non|not) ?(turbo|distill?(ed)?)"
-# "3000 steps" and "epoch 4 step 3000" count the training.
-_FEW_STEPS = r"turbo|lightning|distill?(ed)?|(?<!epoch )(1?\d|2[0-8]) (steps|step(?! \d{3}))"
+
+
+def step_count(number: str) -> str:
+    """A pattern for so many sampling steps. "epoch 4 step 3000" counts the training."""
+    return rf"(?<!epoch )({number}) (steps|step(?! \d{{3}}))"
+
+
+_FEW_STEPS = "turbo|lightning|distill?(ed)?|" + step_count(r"1?\d|2[0-8]")
 
 
 def stem_of(file_name: str) -> str:

@@ -12,7 +12,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ..encoders.conditioning import Conditioning
 from ..encoders.prepared import CONDITIONING_KEY
-from ..families import Family
+from ..families import METHOD_KEY, Family
 from ..notices import notify, warn
 from .latent import Latent, starting_latent
 from .recipes import Recipe
@@ -80,7 +80,7 @@ def _input_images(conditioning: Conditioning) -> int:
 
 
 def _with_method(conditioning: Conditioning, method: str | None) -> Conditioning:
-    defaults = {"reference_latents_method": method} if method else {}
+    defaults = {METHOD_KEY: method} if method else {}
     return [[tensor, defaults | extras] for tensor, extras in conditioning]
 
 

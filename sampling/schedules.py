@@ -39,10 +39,19 @@ def shifted(sigmas: "torch.Tensor", shift: float) -> "torch.Tensor":
     return shift * sigmas / (1 + (shift - 1) * sigmas)
 
 
+def at_shift(shift: float) -> Schedule:
+    """At any size."""
+    return lambda steps, tokens: shifted(falling(steps), shift).float()
+
+
+def growing_shift(tokens: int, top_tokens: int, top_mu: float) -> float:
+    """Its logarithm, mu, follows a line from 0.5 at 256 tokens through `top_mu` at `top_tokens`."""
+    return math.exp(0.5 + (top_mu - 0.5) * (tokens - 256) / (top_tokens - 256))
+
+
 def stretched(steps: int, tokens: int) -> "torch.Tensor":
-    """The Qwen team's. The shift grows with the picture, and the curve is stretched to end at 0.02, then 0."""
-    mu = 0.5 + (0.9 - 0.5) * (tokens - 256) / (8192 - 256)
-    sigmas = shifted(falling(steps), math.exp(mu))
+    """The Qwen team's. The curve is stretched so that its last step starts at 0.02."""
+    sigmas = shifted(falling(steps), growing_shift(tokens, 8192, 0.9))
     if steps > 1:
         sigmas[:-1] = 1 - (1 - sigmas[:-1]) * (1 - 0.02) / (1 - sigmas[-2])
     return sigmas.float()

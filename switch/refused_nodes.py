@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..encoders.clip_tokenizer import encoder_sees_images
-from ..families import Family
+from ..families import METHOD_KEY, Family
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def _takes_references(family: Family, inputs: Mapping[str, Any]) -> bool:
 
 
 def _takes_method(family: Family, inputs: Mapping[str, Any]) -> bool:
-    return inputs.get("reference_latents_method") in family.other_reference_methods
+    return inputs.get(METHOD_KEY) in family.other_reference_methods
 
 
 _PATCHES_INSIDE_THE_MODEL = (
@@ -67,7 +67,7 @@ REFUSED_NODES: dict[str, Refusal] = {
     "FluxKVCache": Refusal(),
     "LoraModelLoader": Refusal(except_values={"bypass": False}),
     "FluxKontextMultiReferenceLatentMethod": Refusal(
-        by_conditioning=True, except_values={"reference_latents_method": "index"}, model_takes=_takes_method
+        by_conditioning=True, except_values={METHOD_KEY: "index"}, model_takes=_takes_method
     ),
     "ReferenceLatent": Refusal(by_conditioning=True, only_with="latent", model_takes=_takes_references),
     **dict.fromkeys(

@@ -255,5 +255,7 @@ def _remedy(run: Run, room: int) -> str:
     for eighths in range(7, 1, -1):
         width, height = (max(32, side * eighths // 8 // 32 * 32) for side in run.size)
         if replace(run, shape=family.latent_shape(1, width, height)).least_need() <= room:
-            return f"{'A' if batch == 1 else 'A single'} picture of {width} x {height} fits."
+            has_references = any(cond.get("reference_latents") for cond in run.conds)
+            other = " For a larger one, use fewer references or a lower resolution for them." * has_references
+            return f"{'A' if batch == 1 else 'A single'} picture of {width} x {height} fits.{other}"
     return "Use fewer references or a lower resolution for them, a shorter prompt, or a smaller model."

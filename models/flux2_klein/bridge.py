@@ -9,10 +9,9 @@ from comfy import model_detection, supported_models
 from comfy.text_encoders import flux
 
 from ... import host
-from ...bridge.family import Bridge, Cond, Footprint, Options
+from ...bridge.family import Bridge, Cond, Footprint, Options, require_methods
 from ...engine.step import Hook, Step, Text
-from ...errors import refuse
-from ...notices import warn
+from ...families import CLEAN_REFERENCES
 from .tensors import Flux2Klein
 
 _TEXT_TOKENS = 512  # core puts zeros in front of a shorter conditioning
@@ -45,12 +44,7 @@ class Flux2KleinBridge(Bridge):
         return Hook() if patch.is_from(_FLUX_NODES, "FluxKVCache") else None
 
     def check_options(self, conds: Sequence[Cond], options: Options) -> None:
-        followed = "index_timestep_zero" if self._caches_references(options) else "index"
-        for cond in conds:
-            if cond.get("reference_latents") and (method := cond.get("reference_latents_method", followed)) != followed:
-                refuse(f"The reference method {method}", f"Set it to {followed}")
-            if cond.get("guidance") is not None:
-                warn(f"{self.family.title} has no guidance input, so FluxGuidance has no effect. Use cfg.")
+        require_methods(conds, CLEAN_REFERENCES if self._caches_references(options) else "index")
 
     def tokens(self, cond: Cond) -> tuple[int, int]:
         text, references = super().tokens(cond)

@@ -12,6 +12,7 @@ from comfy.supported_models_base import BASE
 
 from ...bridge.family import Bridge, Cond, Origin
 from ...errors import QwenBridgeError
+from ...families import METHOD_KEY
 from ...notices import warn
 from . import recipes
 from .tensors import Flux3Klein
@@ -56,9 +57,7 @@ class Flux3KleinBridge(Bridge):
 
     def prepare(self, conds: Sequence[Cond], origin: Origin, width: int, height: int) -> None:
         super().prepare(conds, origin, width, height)
-        if any(cond.get("guidance") is not None for cond in conds):
-            warn(f"{self.family.title} has no guidance input, so FluxGuidance has no effect. Use cfg.")
-        if method := next(filter(None, (cond.get("reference_latents_method") for cond in conds)), None):
+        if method := next(filter(None, (cond.get(METHOD_KEY) for cond in conds)), None):
             warn(f"{self.family.title} has one way to read references, so the method {method} has no effect.")
 
     def check_sampling(self, unet_config: Mapping[str, Any], sampler: str, sigmas: torch.Tensor) -> None:

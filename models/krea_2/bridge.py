@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from comfy import supported_models
@@ -10,8 +9,7 @@ from comfy.text_encoders import krea2
 
 from ...bridge.family import Bridge, Cond, Footprint, Options, Origin
 from ...checkpoints.architecture import HEAD_WIDTH
-from ...engine.step import Floats, Step
-from ...families import KREA_2
+from ...families import KREA_2, METHOD_KEY
 from ...notices import warn
 from .tensors import TEXT_LAYERS, Krea2
 
@@ -45,18 +43,15 @@ class Krea2Bridge(Bridge):
         return krea2.te(**found)
 
     def prepare(self, conds: Sequence[Cond], origin: Origin, width: int, height: int) -> None:
+        """As in core, references need a method, and every method places them by their index."""
         super().prepare(conds, origin, width, height)
         for cond in conds:
-            if cond.get("reference_latents") and cond.get("reference_latents_method") is None:
+            if cond.get("reference_latents") and cond.get(METHOD_KEY) is None:
                 del cond["reference_latents"]
                 warn(
                     f"{KREA_2.title} reads no reference latents without a method. Add FluxKontextMultiReferenceLatent"
                     f"Method with {KREA_2.reference_method}, or use QwenBridge Images and QwenBridge Encode."
                 )
-
-    def step(self, step: Step[Floats], conds: Mapping[str, Any], options: Options) -> Step[Floats]:
-        """As in core, every other method places references by their index too, at the picture's sigma."""
-        return replace(step, clean_references=conds.get("ref_latents_method") == KREA_2.reference_method)
 
     def footprint(self, architecture: Krea2, conds: Sequence[Cond], target: int, options: Options) -> Footprint:
         """The fusion has twelve narrower rows for each token, which beside a small picture may be more."""

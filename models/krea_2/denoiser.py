@@ -16,6 +16,7 @@ from ...engine.layers import (
     for_linears,
     gelu_tanh,
     heads,
+    in_runs,
     swiglu,
 )
 from ...engine.memo import Memo
@@ -150,8 +151,7 @@ class Model(Denoiser):
         times = [self.tproj(gelu_tanh(each))[0] for each in (time, self.tmlp(0))[: 1 + is_split]]
 
         def start() -> Runs:  # a function, so that no name holds an earlier state
-            own = [*texts, self._embed(latent)]
-            return list(map(mx.concatenate, [own, embedded] if is_split else [own + embedded]))
+            return in_runs([*texts, self._embed(latent)], embedded, step.clean_references)
 
         def through(block: Block, xs: Runs, place: Place) -> Runs:
             return block(xs, times, rope, attend, slice(length, length + rows * columns) if place.is_last else None)

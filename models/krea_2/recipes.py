@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING
 
 from ...families import KREA_2
 from ...sampling.recipes import Recipe
-from ...sampling.schedules import falling, shifted
+from ...sampling.schedules import at_shift, falling, growing_shift, shifted
 
 if TYPE_CHECKING:
     import torch
 
-_TURBO_MU = 1.15  # at any size
+_TURBO_MU = 1.15
 
 
 def _raw_schedule(steps: int, tokens: int) -> "torch.Tensor":
-    mu = 0.5 + (1.15 - 0.5) * (tokens - 256) / (6400 - 256)
-    return shifted(falling(steps), math.exp(mu)).float()
+    return shifted(falling(steps), growing_shift(tokens, 6400, 1.15)).float()
 
 
 RECIPES = (
@@ -26,7 +25,7 @@ RECIPES = (
         is_distilled=True,
         steps=8,
         cfg=1,
-        schedule=lambda steps, tokens: shifted(falling(steps), math.exp(_TURBO_MU)).float(),
+        schedule=at_shift(math.exp(_TURBO_MU)),
     ),
     Recipe(name="krea_2_raw", family=KREA_2, words="raw|base", steps=52, cfg=4.5, schedule=_raw_schedule),
 )

@@ -1,27 +1,22 @@
 """Qwen-Image in ComfyUI's terms."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from comfy import supported_models
 from comfy.model_patcher import ModelPatcher
 
-from ...bridge.family import Bridge, Cond, Options, Origin
+from ...bridge.family import Bridge, Cond, Options, Origin, require_methods
+from ...bridge.workflow import lora_names
 from ...checkpoints.architecture import HEAD_WIDTH
 from ...encoders.prepared import CONDITIONING_KEY
-from ...engine.step import Floats, Step
-from ...errors import refuse
-from ...families import QWEN_IMAGE
+from ...families import CLEAN_REFERENCES, METHOD_KEY
 from ...notices import notify, warn
 from ...sampling import names
 from ...sampling.recipes import RECIPE_METADATA
 from . import on_torch
 from .recipes import EDIT_2511
-from .tensors import CLEAN_REFERENCES, QwenImage
-
-_METHOD = "reference_latents_method"
-_METHODS = ("index", *QWEN_IMAGE.other_reference_methods)
+from .tensors import QwenImage
 
 
 class QwenImageBridge(Bridge):
@@ -53,22 +48,26 @@ class QwenImageBridge(Bridge):
 
     def prepare(self, conds: Sequence[Cond], origin: Origin, width: int, height: int) -> None:
         super().prepare(conds, origin, width, height)
-        edits, stem = [cond for cond in conds if cond.get("reference_latents")], names.stem_of(origin.file_name or "")
-        is_marked = origin.checkpoint is not None and origin.checkpoint.architecture.has_clean_references
-        is_named = names.says(stem, EDIT_2511.words) or origin.metadata.get(RECIPE_METADATA) == EDIT_2511.name
-        for cond in edits:
-            if cond.get(_METHOD) is None and (is_marked or is_named):
-                cond[_METHOD] = CLEAN_REFERENCES
-                notify(f"The model is Edit-2511, so its references take the method {CLEAN_REFERENCES}.")
+        stem = names.stem_of(origin.file_name or "")
+        for cond in (cond for cond in conds if cond.get("reference_latents")):
+            if cond.get(METHOD_KEY) is None and (reason := _why_edit_2511(origin, stem)):
+                cond[METHOD_KEY] = CLEAN_REFERENCES
+                notify(f"References take Edit-2511's method, {CLEAN_REFERENCES}, because {reason}.")
             _mention_other_edition(cond, stem)
 
     def check_options(self, conds: Sequence[Cond], options: Options) -> None:
-        for cond in conds:
-            if cond.get("reference_latents") and (method := cond.get(_METHOD)) not in (None, *_METHODS):
-                refuse(f"The reference method {method}", f"Set it to {' or '.join(_METHODS)}")
+        require_methods(conds, "index", *self.family.other_reference_methods)
 
-    def step(self, step: Step[Floats], conds: Mapping[str, Any], options: Options) -> Step[Floats]:
-        return replace(step, clean_references=conds.get("ref_latents_method") == CLEAN_REFERENCES)
+
+def _why_edit_2511(origin: Origin, stem: str) -> str | None:
+    if origin.checkpoint is not None and origin.checkpoint.architecture.has_clean_references:
+        return "the file is marked so"
+    if names.says(stem, EDIT_2511.words) or origin.metadata.get(RECIPE_METADATA) == EDIT_2511.name:
+        return "the file's name or metadata says so"
+    if names.says(stem, "2509") or names.is_only(stem, "qwenimageedit"):
+        return None
+    lora = next((name for name in lora_names() if names.says(names.stem_of(name), EDIT_2511.words)), None)
+    return lora and f"the LoRA {lora} is for that variant"
 
 
 def _mention_other_edition(cond: Cond, stem: str) -> None:

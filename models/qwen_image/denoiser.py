@@ -17,6 +17,7 @@ from ...engine.layers import (
     for_linears,
     gelu_tanh_of_sum,
     head_norm,
+    in_runs,
     modulated,
     rms_norm,
     silu,
@@ -113,15 +114,15 @@ class Model(Denoiser):
         rope = self.memo.get("rope", (*lengths, grids), lambda: _rope(lengths, grids))
         text = self.memo.get("text", step.prompts, lambda: self._text(np.concatenate(step.prompts)))
         embedded = self.memo.get("references", references, lambda: list(map(self._embed, references)))
-        is_split = step.clean_references and bool(references)
-        rows = {TEXT: [row], PICTURE: [row, -1][: 1 + is_split]}
 
         def start() -> Streams:  # a function, so that no name holds an earlier state
-            own = [self._embed(step.latent)]
-            return {TEXT: [text], PICTURE: list(map(mx.concatenate, [own, embedded] if is_split else [own + embedded]))}
+            return {TEXT: [text], PICTURE: in_runs([self._embed(step.latent)], embedded, step.clean_references)}
 
         def through(block: Block, xs: Streams, place: Place) -> Streams:
-            modulations = {name: [in_row(table[place.number][name], each) for each in rows[name]] for name in rows}
+            modulations = {
+                name: [in_row(values, each) for each in (row, -1)[: len(xs[name])]]
+                for name, values in table[place.number].items()
+            }
             return block(xs, modulations, rope, attend, only=math.prod(grids[0]) * place.is_last)
 
         (x,) = (yield from self.blocks.in_turns(start(), through, step.hooks))[PICTURE]

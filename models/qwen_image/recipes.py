@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ...families import QWEN_IMAGE
+from ...families import CLEAN_REFERENCES, QWEN_IMAGE
+from ...sampling import names
 from ...sampling.recipes import Recipe
-from ...sampling.schedules import falling, shifted, stretched
-from .tensors import CLEAN_REFERENCES
+from ...sampling.schedules import at_shift, stretched
 
 if TYPE_CHECKING:
     import torch
@@ -39,15 +39,16 @@ def _with_authors_guidance(model: "ModelPatcher") -> "ModelPatcher":
 
 
 def _lightning(steps: int) -> Recipe:
+    count = names.step_count(str(steps))
     return Recipe(
         name=f"qwen_image_lightning_{steps}_steps",
         family=QWEN_IMAGE,
-        words=rf"lightning( \w+){{0,8}} {steps} steps?|{steps} steps?( \w+){{0,8}} lightning",
+        words=rf"lightning( \w+){{0,8}} {count}|{count}( \w+){{0,8}} lightning",
         is_distilled=True,
         is_lora=True,
         steps=steps,
         cfg=1,
-        schedule=lambda steps, tokens: shifted(falling(steps), 3).float(),
+        schedule=at_shift(3),
     )
 
 

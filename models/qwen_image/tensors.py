@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from ...checkpoints.architecture import HEAD_WIDTH, TIME_FEATURES, Denoiser, Shapes, count_blocks, linear, norms, stack
 from ...checkpoints.config import Config
 from ...checkpoints.source import Shape, UnknownFileError
-from ...families import QWEN_IMAGE
+from ...families import CLEAN_REFERENCES, QWEN_IMAGE
 
 ROPE_AXES = (16, 56, 56)
 ROPE_THETA = 10000.0
@@ -17,8 +17,7 @@ ATTENTION = {
     TEXT: ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "norm_added_q", "norm_added_k"),
     PICTURE: ("to_q", "to_k", "to_v", "to_out.0", "norm_q", "norm_k"),
 }
-CLEAN_REFERENCES = "index_timestep_zero"  # core's name for Edit-2511's reference method
-MARKER = f"__{CLEAN_REFERENCES}__"  # an empty tensor, in ComfyUI's files of that variant
+MARKER = f"__{CLEAN_REFERENCES}__"  # an empty tensor, in ComfyUI's files of Edit-2511
 SIGMAS_AT_ONCE = 50  # whose modulations are kept, at 4.4 MB each in bfloat16. No recipe has more
 
 

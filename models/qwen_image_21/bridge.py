@@ -8,9 +8,8 @@ import comfy.conds
 import comfy.model_base
 from comfy.supported_models_base import BASE
 
-from ...bridge.family import Bridge, Cond, Footprint, Options
+from ...bridge.family import Bridge, Cond, Footprint, Options, require_methods
 from ...engine.step import Floats, Step
-from ...errors import refuse
 from ...notices import warn
 from .control_bridge import QwenImage21ControlBridge
 from .latent_format import QwenImage21Latent
@@ -60,9 +59,7 @@ class QwenImage21Bridge(Bridge):
     def check_options(self, conds: Sequence[Cond], options: Options) -> None:
         if (dtype := options.get(_CACHE_OPTIONS, {}).get("dtype", "default")) != "default":
             warn(f"On MLX the prompt's cache stays in the model's precision, so its dtype {dtype} has no effect.")
-        for cond in conds:
-            if (method := cond.get("reference_latents_method") or "index") != "index":
-                refuse(f"The reference method {method}")
+        require_methods(conds, "index")
 
     def footprint(self, architecture: QwenImage21, conds: Sequence[Cond], target: int, options: Options) -> Footprint:
         # The prefix and the target pass through the blocks apart.

@@ -9,10 +9,11 @@ import torch
 
 from qwenbridge.engine import text_encoder
 from qwenbridge.engine.vision import encode_images
-from qwenbridge.families import IMAGE_PAD_ID, PAD_ID, VISION_END_ID, VISION_START_ID
+from qwenbridge.families import IMAGE_PAD_ID, PAD_ID
 from support import oracles, tiny
 from support.compare import relative_error
 from support.engine import noise, open_weights
+from support.prompts import VISION_END_ID, VISION_START_ID
 
 # Two key heads, so that giving a query the wrong one shows.
 QWEN3 = replace(tiny.QWEN3, decoder=replace(tiny.QWEN3.decoder, depth=5, heads=4, key_heads=2))

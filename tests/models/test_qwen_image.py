@@ -10,17 +10,23 @@ import nodes
 import numpy as np
 import pytest
 import torch
+from comfy_extras.nodes_model_advanced import RescaleCFG
 
 from qwenbridge import QwenBridgeError, prepare_references
 from qwenbridge.checkpoints.architecture import is_large_modulation
 from qwenbridge.checkpoints.memory import Plan
+from qwenbridge.checkpoints.memory_plan import Job, Work
 from qwenbridge.engine.quantizer import write_quantized
-from qwenbridge.models import denoiser_class, open_checkpoint
+from qwenbridge.models import all_recipes, denoiser_class, open_checkpoint
 from qwenbridge.models.qwen_image.tensors import MARKER, SIGMAS_AT_ONCE
-from support import calls, tiny
+from qwenbridge.sampling.recipes import choose_recipe
+from support import calls, loras, tiny
 from support.compare import relative_error
 from support.deep import stream_all, with_references
+from support.editing import images_node
 from support.engine import open_weights, step
+from support.files import encode, sample
+from support.graph import Graph
 from support.processors import picture
 
 METHOD = "reference_latents_method"
@@ -42,9 +48,9 @@ def saved_as(models, own):
     """A function from a name and further tensors to such a copy of the tiny model's files."""
     paths = []
 
-    def save(name, extras=()):
+    def save(name, extras=(), metadata=None):
         path = models / "diffusion_models" / "variant" / f"{name}.safetensors"
-        paths.append(tiny.save(tiny.weights(tiny.QWEN_IMAGE) | dict(extras), path))
+        paths.append(tiny.save(tiny.weights(tiny.QWEN_IMAGE) | dict(extras), path, metadata=metadata))
         return replace(own, model_name=f"variant/{path.name}")
 
     yield save
@@ -114,7 +120,8 @@ def test_edit_2511_is_told_by_marker_or_name_and_a_node_overrides_that(own, prom
 
     plain, clean = drawn(own), drawn(own, **{METHOD: "index_timestep_zero"})
     assert relative_error(plain, clean) > 1e-2
-    for files in (saved_as("mine", {MARKER: torch.empty(0)}), saved_as("Qwen-Image-Edit-2511-bf16")):
+    renamed = saved_as("renamed", metadata={"qwenbridge.recipe": "qwen_image_edit_2511"})
+    for files in (saved_as("mine", {MARKER: torch.empty(0)}), saved_as("Qwen-Image-Edit-2511-bf16"), renamed):
         assert torch.equal(drawn(files), clean)
         assert torch.equal(drawn(files, **{METHOD: "index"}), plain)
     assert "missing" not in caplog.text
@@ -158,3 +165,46 @@ def test_references_for_another_variant_are_mentioned(own, saved_as, name, first
     prompts = calls.encode(clip, references=replace(references, latents=(torch.ones(1, 16, 1, 4, 4),)))
     said = calls.warned(ksample, model, prompts, steps=1)
     assert warning in said if warning else said == ""
+
+
+def test_a_sigma_that_is_only_rounded_otherwise_needs_no_reading(own, prompts, reads):
+    ksample(calls.load(own).model, prompts, "exp_heun_2_x0", steps=8)
+    assert modulation_reads(reads) == 2  # this sampler moves the first sigma
+
+
+def test_reading_a_modulation_is_counted_where_nothing_else_takes_more(models, own):
+    job = Job.sampling(open_checkpoint(models / "diffusion_models" / own.model_name))
+    largest = 4 * 6 * tiny.QWEN_IMAGE.width**2
+    assert job.need(Plan("float32"), Work()) == job.weight_bytes(Plan("float32")) + largest
+
+
+@pytest.mark.parametrize(
+    ("lora", "steps"),
+    [
+        ("Qwen-Image-Lightning-8steps-V1.0", 8),
+        ("sub/Qwen-Image-Edit-2509-Lightning-4steps-V1.0-bf16", 4),
+        ("lightning_storm_style_epoch_4_step_3000", 50),
+    ],
+)
+def test_only_a_lightning_lora_changes_the_recipe(lora, steps):
+    family, names = tiny.QWEN_IMAGE.family, ["a_style.safetensors", f"{lora}.safetensors"]
+    assert choose_recipe("auto", all_recipes().values(), family, "qwen_image_bf16", {}, None, names).steps == steps
+
+
+def test_a_node_with_its_own_rule_of_guidance_goes_before_the_recipes(own, prompts):
+    model = calls.load(own).model
+    results = [calls.sample(each, prompts, cfg=4) for each in (model, RescaleCFG().patch(model, 0.7)[0])]
+    assert relative_error(*results) > 1e-3
+
+
+@pytest.mark.parametrize(("name", "is_2511"), [("my_finetune", True), ("qwen_image_edit_2509_bf16", False)])
+def test_a_lora_for_edit_2511_tells_the_variant_where_the_model_does_not(server, models, saved_as, name, is_2511):
+    lora = "variant/Qwen-Image-Edit-2511-Lightning-4steps-V1.0-bf16.safetensors"
+    tiny.save(loras.lora(loras.matrices(tiny.QWEN_IMAGE, within="attn")), models / "loras" / lora)
+    graph = Graph(server)
+    loader = graph.add("QwenBridgeLoader", **saved_as(name).loader_inputs())
+    model = graph.add("LoraLoaderModelOnly", model=loader[0], lora_name=lora, strength_model=1.0)[0]
+    images = images_node(graph, loader[1], [picture(32, 32)], loader[2], resolution=0, first_edition=False)
+    sampler = sample(graph, model, encode(graph, loader[1], references=images[0]), images[1], steps=1)
+    graph.result(sampler[0])
+    assert ("References take Edit-2511's method" in graph.shown(sampler)) == is_2511

@@ -14,10 +14,10 @@ from qwenbridge.encoders.clip_tokenizer import sequence_ids, sequence_images
 from qwenbridge.encoders.image_processor import ImageProcessor
 from qwenbridge.encoders.passthrough import passthrough_clip
 from qwenbridge.encoders.prepared import CONDITIONING_KEY, References
-from qwenbridge.families import FLUX2_KLEIN, HIDREAM_O1, IMAGE_PAD_ID, QWEN_IMAGE_21, VISION_START_ID, Z_IMAGE
+from qwenbridge.families import FLUX2_KLEIN, HIDREAM_O1, IMAGE_PAD_ID, QWEN_IMAGE_21, Z_IMAGE
 from qwenbridge.nodes.encode import Encode
 from support.graph import Graph
-from support.prompts import CASES, words
+from support.prompts import CASES, VISION_START_ID, words
 
 BLOCK = "<|vision_start|><|image_pad|><|vision_end|>"
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
+VISION_START_ID, VISION_END_ID = 151652, 151653
 DATA = Path(__file__).resolve().parent.parent / "data"
 
 with (DATA / "token-ids.jsonl").open(encoding="utf-8") as _lines:
