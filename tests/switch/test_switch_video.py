@@ -74,7 +74,7 @@ def test_it_moves_with_its_model_even_through_a_switch(graph, vae):
 
 def test_it_stays_in_a_video_workflow(graph, vae):
     animated(graph, unet(graph, "wan"), vae[0])
-    assert verdict(graph, vae)[:3] == (f"Stays on torch: no {MODEL.family.title} model is loaded here.", None, False)
+    assert verdict(graph, vae)[:3] == ("Stays on torch: no Krea 2 or Qwen-Image model is loaded here.", None, False)
 
 
 @pytest.mark.parametrize(
