@@ -1,5 +1,6 @@
 """Makes the real ComfyUI importable, loads the checkout as `qwenbridge`, and offers one shared server."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -57,6 +58,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The file that takes the most memory goes first, while the workers are small. Then come the other slow ones."""
     items.sort(key=lambda item: (item.path.name != "test_browser_templates.py", item.path.parent.name != "web"))
+
+
+def pytest_collection_finish():
+    """What the libraries made on import stays to the end, so no garbage collection need walk through it again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():
