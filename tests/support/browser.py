@@ -96,6 +96,14 @@ class Canvas:
     def boxes(self):
         return self.page.evaluate(_BOXES)
 
+    def click_title(self, node_type, button="left"):
+        """After a drop ComfyUI's mask fades out over the canvas, and would take the click."""
+        left, top, right, _ = dict(self.boxes())[node_type]
+        point = [(left + right) / 2, top + 8]
+        is_uncovered = "point => document.elementFromPoint(...point).closest('#graph-canvas, .lg-node')"
+        self.page.wait_for_function(is_uncovered, arg=point)
+        self.page.mouse.click(*point, button=button)
+
     def prompt(self):
         """What Run would send."""
         nodes = self.page.evaluate("async () => (await app.graphToPrompt()).output")

@@ -445,8 +445,7 @@ def test_an_unused_llm_name_is_said_first_and_cancel_leaves_the_text_to_keep(can
 def test_a_nodes_help_page_opens_from_the_canvas(canvas, new_tab):
     canvas.look("classic")
     new_tab()
-    (left, top, *_) = dict(canvas.boxes())["QwenBridgeInspect"]
-    canvas.page.mouse.click(left + 300, top + 10)
+    canvas.click_title("QwenBridgeInspect")
     canvas.page.get_by_test_id("info-button").click()
     expect(canvas.page.get_by_test_id("properties-panel")).to_contain_text("Other stock encoders keep no tokens")
 

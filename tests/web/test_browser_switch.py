@@ -51,8 +51,7 @@ def said(canvas, text):
 
 def choose_from_loaders_menu(canvas, item):
     canvas.settle()
-    (left, top, *_) = dict(canvas.boxes())["UNETLoader"]
-    canvas.page.mouse.click(left + 120, top + 8, button="right")
+    canvas.click_title("UNETLoader", "right")
     canvas.page.get_by_text(item, exact=True).click()
 
 

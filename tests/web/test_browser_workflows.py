@@ -134,8 +134,7 @@ def test_the_inpaint_note_names_the_mask_editor_as_the_menu_does(canvas, rendere
     canvas.look(renderer)
     canvas.drop(FOLDER / f"{workflow.name}.json")
     canvas.page.wait_for_function("app.graph.findNodesByType('LoadImage')[0].imgs?.length")
-    left, top, right, _ = dict(canvas.boxes())["LoadImage"]
-    canvas.page.mouse.click((left + right) / 2, top + 8, button="right")
+    canvas.click_title("LoadImage", "right")
     item = canvas.page.get_by_text(re.compile("^Open in Mask")).locator("visible=true").first.inner_text()
     canvas.page.mouse.click(300, 880)
     assert f'"{item}"' in workflow.note
@@ -146,8 +145,7 @@ def test_easycache_is_turned_on_as_the_note_says(canvas, server, renderer):
     demo = WORKFLOWS[0]
     canvas.look(renderer)
     canvas.drop(FOLDER / f"{demo.name}.json")
-    left, top, right, _ = dict(canvas.boxes())["EasyCache"]
-    canvas.page.mouse.click((left + right) / 2, top + 8)
+    canvas.click_title("EasyCache")
     canvas.page.keyboard.press("Control+b")
     canvas.settle()
     assert canvas.prompt() == api_format(replace(demo, bypassed=()), server.get("/object_info"))
