@@ -12,6 +12,7 @@ RENDERERS = {"classic": False, "Nodes 2.0": True}
 
 expect.set_options(timeout=PATIENCE_MS / 15)
 
+_TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
 # Where each node is drawn, title included, in pixels of the window. In Nodes 2.0 the page decides, not the graph.
 _BOXES = """() => app.graph.nodes.map(node => {
     const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`)?.getBoundingClientRect();
@@ -69,11 +70,18 @@ class Canvas:
 
     @contextmanager
     def loading(self):
-        """Wait for the graph that the block opens."""
+        """Wait for the graph that the block opens, and then for its tab, which becomes the active one later."""
         self.page.evaluate("window.loaded = false")
         yield
-        self.page.wait_for_function("window.loaded")
+        self.page.wait_for_function(f"window.loaded && !{_TRACKER}.constructor.isLoadingGraph")
         self.settle()
+
+    def wait_for_draft(self):
+        """Do this before leaving a tab that must outlast a reload.
+
+        ComfyUI saves a draft 512 ms after an edit. If another graph is loading by then, it saves that one in its place.
+        """
+        self.page.evaluate(f"() => new Promise(done => {{ {_TRACKER}.captureCanvasState(); setTimeout(done, 600) }})")
 
     def drop(self, path):
         data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}

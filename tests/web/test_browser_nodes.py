@@ -237,9 +237,11 @@ def test_two_tabs_of_one_workflow_keep_their_jobs_apart_across_a_reload(canvas, 
     with held_queue(canvas):
         type_prompt(canvas, "the first tab")
         canvas.start()
+        canvas.wait_for_draft()
         canvas.drop(copy)
         type_prompt(canvas, "the second tab")
         job = canvas.start()
+        canvas.wait_for_draft()
         new_tab()
         canvas.reload()
         expect(canvas.shown("p")).to_have_text("Run to see the tokens.")
@@ -257,7 +259,8 @@ def test_a_job_that_fails_while_the_page_is_away_shows_its_error_afterwards(canv
     canvas.set(prompt="away " * 600, overflow="error")
     with held_queue(canvas):
         job = canvas.start()
-        canvas.switch_tab(0)  # which saves the tab's draft
+        canvas.wait_for_draft()
+        canvas.switch_tab(0)
         canvas.page.goto("about:blank")
     with pytest.raises(JobError):
         canvas.server.wait(job)
