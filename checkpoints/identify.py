@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from ..errors import QwenBridgeError
@@ -73,12 +73,23 @@ def _prefixes(source: Source, pattern: str) -> list[str]:
 def _first_match(
     source: Source, kinds: Sequence[type[Architecture]], prefixes: Sequence[str]
 ) -> dict[Role, Callable[[], Checkpoint[Any]]]:
+    if match := _match_names(tuple(source.tensors), tuple(kinds), tuple(prefixes)):
+        prefix, kind, names = match
+        return {kind.role: cache(partial(_checked, source, prefix, kind, names))}
+    return {}
+
+
+@lru_cache(maxsize=64)
+def _match_names(
+    stored: tuple[str, ...], kinds: tuple[type[Architecture], ...], prefixes: tuple[str, ...]
+) -> tuple[str, type[Architecture], Names] | None:
+    """Translating every name for every kind is most of the work of opening a file, and depends on the names alone."""
     for kind in kinds:
         for prefix in prefixes:
-            names = pieces_by_usual_name(source, prefix, kind)
+            names = pieces_by_usual_name(stored, prefix, kind)
             if all(name in names for name in kind.signature):
-                return {kind.role: cache(partial(_checked, source, prefix, kind, names))}
-    return {}
+                return prefix, kind, names
+    return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
 """From the names that a file gives its tensors to their usual ones, which are those in ComfyUI's single files."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .architecture import Architecture, translate
 from .layers import is_companion
-from .source import Source
 
 
 class Piece(NamedTuple):
@@ -16,9 +16,9 @@ class Piece(NamedTuple):
     is_swapped: bool = False
 
 
-def pieces_by_usual_name(source: Source, prefix: str, kind: type[Architecture]) -> dict[str, list[Piece]]:
+def pieces_by_usual_name(names: Iterable[str], prefix: str, kind: type[Architecture]) -> dict[str, list[Piece]]:
     found: dict[str, list[Piece]] = {}
-    for name in source.tensors:
+    for name in names:
         if name.startswith(prefix) and not is_companion(name):
             usual, place, is_swapped = _usual_name(name.removeprefix(prefix), kind)
             found.setdefault(usual, []).append(Piece(place, name, is_swapped))

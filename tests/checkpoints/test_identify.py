@@ -20,6 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwenbridge import QwenBridgeError
+from qwenbridge.checkpoints import identify
 from qwenbridge.checkpoints.qwen import Decoder, TextEncoder, Tower
 from qwenbridge.checkpoints.qwen25 import Qwen25Encoder
 from qwenbridge.models import bridge_of, open_checkpoint
@@ -199,6 +200,13 @@ def test_metadata_names_layers_with_or_without_the_prefix(path, in_file, in_meta
 def test_tensors_without_a_use_may_be_of_any_type_and_are_listed(path):
     extras = {"model.position_ids": torch.arange(4)[None], "steps": torch.tensor(3), "mask": torch.ones(2).bool()}
     assert set(open_checkpoint(tiny.save(tiny.weights(QWEN3_VL) | extras, path)).unused) == extras.keys()
+
+
+def test_files_with_the_same_names_have_them_translated_once_and_keep_their_own_shapes(monkeypatch, path):
+    narrow, wide = (replace(tiny.Z_IMAGE, mlp_width=width) for width in (64, 96))
+    assert open_checkpoint(zero_file(narrow.shapes(), path)).architecture == narrow
+    monkeypatch.delattr(identify, "pieces_by_usual_name")
+    assert open_checkpoint(zero_file(wide.shapes(), path)).architecture == wide
 
 
 def beside(path, text_width, tower_width):
