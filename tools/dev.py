@@ -14,7 +14,7 @@ if sys.version_info < (3, 10):  # noqa: UP036  (macOS comes with 3.9)
     sys.exit(f"QwenBridge needs Python 3.10 or newer, and this is {sys.version.split()[0]}. Run it with a newer one.")
 
 from comfy_server import REPOSITORY, ComfyServer, JobError, comfyui_folder
-from dev_setup import HOST, PYTHON, SetupError, announce, provide_chromium, set_up
+from dev_setup import HOST, PYTHON, SetupError, announce, precompile_mlx_header, provide_chromium, set_up
 
 TOOLS = REPOSITORY / "tools"
 OUTPUT = REPOSITORY / "output"
@@ -75,6 +75,8 @@ def serve(options: argparse.Namespace) -> int:
 def test(options: argparse.Namespace) -> int:
     set_up(for_tests=True)
     provide_chromium()
+    precompile_mlx_header()
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # on Linux, fewer page faults for large tensors
     failures = [
         _check("ruff", "check", "."),
         _check("ruff", "format", "--check", "."),

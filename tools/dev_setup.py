@@ -90,6 +90,15 @@ def provide_chromium() -> None:
         )
 
 
+def precompile_mlx_header() -> None:
+    """On a CPU, MLX has g++ build each fused kernel, and four fifths of that is reading one header."""
+    for include in VENV.glob("lib/*/site-packages/mlx/include") if sys.platform == "linux" else ():
+        header = include / "mlx/backend/cpu/compiled_preamble.h"
+        if header.exists() and shutil.which("g++"):
+            # With MLX's own options, g++ finds the result beside the header. Each run makes it anew, as MLX may change.
+            _run("g++", "-std=c++17", "-O3", "-fPIC", "-w", "-I", include, "-x", "c++-header", header)
+
+
 def _download_comfyui() -> None:
     HOST.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as downloads:

@@ -1,5 +1,6 @@
 """Nodes that let tests put tensors into a running server and take them out, and two that only a newer ComfyUI has."""
 
+import gc
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 
 from . import blas  # noqa: F401
 from .qwen_image_21 import QwenImage21Cache, TextEncodeQwenImage21
+
+gc.freeze()  # ComfyUI collects garbage between jobs, and need not walk through its libraries each time
 
 
 def _read(name):

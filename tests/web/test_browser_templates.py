@@ -106,6 +106,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def canvas(server):
+    server.post("/api/settings", {"LiteGraph.Canvas.MaximumFps": 1})  # no test here looks at the canvas
     with open_canvas(server) as opened:
         opened.look("classic")
         yield opened
