@@ -17,7 +17,7 @@ from ...checkpoints.architecture import other_names_of
 from ...checkpoints.memory import Plan
 from ...checkpoints.memory_plan import Job
 from ...engine.step import Floats, Guidance, Step
-from ...errors import refuse
+from ...errors import QwenBridgeError, refuse
 from ..family import Bridge, Options, Origin
 from ..guard import add_guard, refuse_non_finite
 from .control import RunControl, control_patches
@@ -136,6 +136,11 @@ class MlxDenoiser(MlxModule):
         """Those that the run was admitted with. Their hints have the size of its whole picture."""
         controls: list[RunControl] = self.run.controls if self.run else []
         if len(control_patches(self.bridge, options)) != len(controls):
+            if self.run is not None and self.run.is_second:  # a first model on MLX would have shared its ControlNets
+                raise QwenBridgeError(
+                    "The guider's second model is on MLX, and cannot share the ControlNets of the first, which is on "
+                    "torch. Give both models one engine, and put the ControlNet on the first."
+                )
             refuse("A ControlNet that is added or removed while sampling")
         if controls and x.shape[-2:] != tuple(self.run.shape[-2:]):
             refuse("A ControlNet with prompt areas or context windows", "Use masks")

@@ -149,8 +149,8 @@ def test_a_guiders_second_model_follows_the_firsts_or_is_refused(steered, loaded
     model, vae, prompts = loaded("z_image")
     controlled = steer(model, vae, "z_3")
 
-    def sample(guider, **inputs):
-        (guider,) = call(guider, model=controlled, positive=prompts[0], negative=prompts[1], cfg=3.0, **inputs)
+    def sample(guider, first=controlled, **inputs):
+        (guider,) = call(guider, model=first, positive=prompts[0], negative=prompts[1], cfg=3.0, **inputs)
         sampling = {"noise": call("RandomNoise", noise_seed=1)[0], "sigmas": torch.tensor([1.0, 0.0])}
         sampling |= {"sampler": call("KSamplerSelect", sampler_name="euler")[0], "guider": guider}
         return call("SamplerCustomAdvanced", latent_image=calls.empty_latent(32, 32), **sampling)[0]["samples"]
@@ -158,6 +158,9 @@ def test_a_guiders_second_model_follows_the_firsts_or_is_refused(steered, loaded
     on_mlx, on_torch = (calls.load(steered["z_image"], engine).model for engine in ("mlx", "torch"))
     with pytest.raises(QwenBridgeError, match="Give both models one engine"):
         sample("DualModelGuider", model_negative=on_torch)
+    for first, second in ((steer(on_torch, vae, "z_3"), on_mlx), (on_torch, controlled)):
+        with pytest.raises(QwenBridgeError, match=r"second model is on MLX.*Give both models one engine"):
+            sample("DualModelGuider", first, model_negative=second)
     assert relative_error(sample("DualModelGuider", model_negative=on_mlx), sample("CFGGuider")) < 1e-5
 
 
